@@ -1,0 +1,102 @@
+"""Judge a history against a policy, with the model that the policy names."""
+
+from collections.abc import Iterable
+from typing import Protocol
+
+from . import fixed_window, search, sliding_counter, sliding_log, token_bucket
+from .model import TIE, Kind, Policy, Row, Violation, capacity, seconds, violation
+from .timeline import DONE, Timeline
+
+
+class Model(Protocol):
+    def fits(self, policy: Policy, ops: list[Row]) -> bool:
+        """The exact decision, for a small history."""
+
+    def bound(self, policy: Policy, timeline: Timeline) -> Violation | None:
+        """A violation that counting proves, in a history of any size."""
+
+    def full_until(self, policy: Policy, timeline: Timeline) -> list[float]:
+        """Entry k: the last instant at which the first k possible takers can keep the limiter full."""
+
+    def too_few(self, policy: Policy, timeline: Timeline, rejection: Row) -> Violation:
+        """Describe a rejection that came later than that."""
+
+    def most(self, policy: Policy, span: float) -> int: ...
+
+    def memory(self, policy: Policy, ops_count: int) -> float: ...
+
+
+MODELS: dict[str, Model] = {
+    "sliding-log": sliding_log,
+    "fixed-window": fixed_window,
+    "sliding-counter": sliding_counter,
+    "token-bucket": token_bucket,
+}
+
+
+def check(policy: Policy, ops: Iterable[Row]) -> Violation | None:
+    """None unless no choice of decision instants fits a limiter that was empty before the first op."""
+    timeline = Timeline(policy, ops)
+    found = _violation(policy, timeline)
+    if found is None or found.kind == "too-many" or not timeline.rejected:
+        return found
+    return _violation(policy, Timeline(policy, timeline.admitted.ops + timeline.maybe)) or found
+
+
+def unexplained(policy: Policy, ops: Iterable[Row]) -> set[int]:
+    """The ids of the rejections at which this limiter cannot have been full."""
+    return {op[3] for op in _unexplained(policy, Timeline(policy, ops))}
+
+
+def admissions(policy: Policy, offered: int, span: float) -> tuple[int, int]:
+    """The fewest and the most admitted from empty, of requests all decided in less than `span` seconds."""
+    return min(offered, capacity(policy)), min(offered, MODELS[policy.algorithm].most(policy, span))
+
+
+def memory(policy: Policy, ops_count: int = 0) -> float:
+    """Idle seconds after which the limiter is empty. Only a bucket in debt depends on `ops_count`."""
+    return MODELS[policy.algorithm].memory(policy, ops_count)
+
+
+def _violation(policy: Policy, timeline: Timeline) -> Violation | None:
+    if not timeline.rejected and len(timeline.admitted.ops) <= capacity(policy):
+        return None
+    model = MODELS[policy.algorithm]
+    if found := _never_full(policy, timeline):
+        return found
+    if timeline.rejected:
+        until = model.full_until(policy, timeline)
+        if any(op[0] > until[reach] for reach, op in timeline.hardest.items()):
+            return model.too_few(policy, timeline, _unexplained(policy, timeline)[0])
+    return model.bound(policy, timeline) or _searched(policy, timeline)
+
+
+def _unexplained(policy: Policy, timeline: Timeline) -> list[Row]:
+    until = MODELS[policy.algorithm].full_until(policy, timeline)
+    return [op for op, reach in zip(timeline.rejected, timeline.reach, strict=True) if op[0] > until[reach]]
+
+
+def _never_full(policy: Policy, timeline: Timeline) -> Violation | None:
+    """Charged rejections can explain each other, but not the first of them."""
+    if not (policy.charges_rejections and timeline.rejected):
+        return None
+    first = min(timeline.rejected, key=DONE)
+    before = [op for op in timeline.admitted.ops + timeline.maybe if op[0] <= first[1] + TIE]
+    if len(before) >= capacity(policy):
+        return None
+    reason = f"a request was rejected when at most {len(before)} of {capacity(policy)} slots had been taken"
+    return violation("too-few", [*before, first], reason)
+
+
+def _searched(policy: Policy, timeline: Timeline) -> Violation | None:
+    if len(timeline.admitted.ops) + len(timeline.rejected) + len(timeline.maybe) > search.SMALL:
+        return None
+    ops = timeline.admitted.ops + timeline.rejected + timeline.maybe
+    if MODELS[policy.algorithm].fits(policy, ops):
+        return None
+    kind: Kind = "too-few" if timeline.rejected else "too-many"
+    reason = (
+        f"no timing of {len(timeline.admitted.ops)} admitted and {len(timeline.rejected)} rejected requests "
+        f"fits a limit of {policy.requests} in {seconds(policy.per)}"
+    )
+    return violation(kind, ops, reason)

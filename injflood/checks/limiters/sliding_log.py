@@ -1,0 +1,68 @@
+"""Sliding log: a request is admitted if fewer than `requests` slots were taken in the last `per` seconds."""
+
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from operator import sub
+
+from . import search
+from .model import ADMITTED, REJECTED, TIE, Gap, Move, Policy, Row, Violation, seconds, violation
+from .timeline import DONE, Timeline, crowded, held_until, overrun, rejected_early
+
+Log = tuple[int, ...]
+
+
+def step(policy: Policy, log: Log, move: Move) -> Iterator[tuple[Log, list[Gap]]]:
+    after = (*log, move.at) if move.takes_slot else log
+    if move.answer == REJECTED:
+        if len(log) >= policy.requests:
+            yield after, [Gap(move.at, log[-policy.requests], policy.per)]
+    elif move.answer == ADMITTED and len(log) >= policy.ceiling:
+        yield after, [Gap(log[-policy.ceiling], move.at, -policy.per)]
+    else:
+        yield after, []
+
+
+def fits(policy: Policy, ops: list[Row]) -> bool:
+    empty: Log = ()
+    return search.fits(policy, ops, step, empty)
+
+
+def memory(policy: Policy, ops_count: int) -> float:
+    return policy.per
+
+
+def most(policy: Policy, span: float) -> int:
+    return policy.ceiling * max(1, math.ceil(span / policy.per))
+
+
+def full_until(policy: Policy, timeline: Timeline) -> list[float]:
+    return held_until(timeline, policy.requests, policy.per)
+
+
+def too_few(policy: Policy, timeline: Timeline, rejection: Row) -> Violation:
+    return rejected_early(timeline, rejection, policy.requests, policy.per)
+
+
+def bound(policy: Policy, timeline: Timeline) -> Violation | None:
+    admitted, limit = timeline.admitted, policy.ceiling
+    spans = list(map(sub, admitted.crowd_ends(limit + 1), admitted.sent))
+    if spans and min(spans) < policy.per - TIE:
+        proof = sorted(admitted.ops[spans.index(min(spans)) :], key=DONE)[: limit + 1]
+        return crowded(proof, f"the limit allows {limit} in {seconds(policy.per)}")
+    return overrun(admitted, limit, policy.per) or _forgave_rejections(policy, timeline)
+
+
+def _forgave_rejections(policy: Policy, timeline: Timeline) -> Violation | None:
+    if not policy.charges_rejections:
+        return None
+    takers, limit = timeline.certain, policy.ceiling
+    for op in timeline.admitted.ops:
+        start, end = op[1] - policy.per + TIE, op[0] - TIE
+        if bisect_left(takers.done, end) - bisect_right(takers.sent, start) >= limit:
+            reason = (
+                f"a request was admitted although {limit} slots had been taken in the last "
+                f"{seconds(policy.per)}, counting rejections"
+            )
+            return violation("too-many", [*takers.inside(start, end)[-limit:], op], reason)
+    return None
