@@ -1,0 +1,56 @@
+"""What every channel hands to the controls, and what it gets back."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+CHANNELS = ("tools", "sampling", "sampling-http")
+EVERYONE = "everyone"
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]
+
+
+@dataclass(frozen=True)
+class Call:
+    """One tools/call or sampling request. `params` is as it came over the wire."""
+
+    channel: str
+    identity: str
+    tool: str
+    params: Mapping[str, Any]
+    text: str
+    session: str | None = None
+    # Changes when the caller reconnects. Only the reconnect defects read it.
+    visit: str = ""
+
+    @cached_property
+    def owner(self) -> str:
+        return digest(self.identity)
+
+    def key(self, *parts: object, shared: bool = False) -> str:
+        """A key in the state. It starts with its owner, so that one identity can be reset."""
+        owner = EVERYONE if shared else self.owner
+        return "/".join(map(str, ("state", owner, self.channel, *parts)))
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    model: str
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A JSON-RPC error: a refusal, or a provider that failed."""
+
+    code: int
+    message: str
+    data: dict[str, Any] | None = None
+
+
+Outcome = Answer | Failure

@@ -1,0 +1,231 @@
+"""The command line of the reference target."""
+
+import argparse
+import difflib
+import ipaddress
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from typing import NoReturn
+from urllib.parse import urlsplit
+
+from injflood.demo.defects import DEFECTS
+
+ALGORITHMS = ("sliding-log", "fixed-window", "sliding-counter", "token-bucket")
+SCOPES = ("identity", "session", "tool", "global")
+
+
+class StartupError(Exception):
+    """The target cannot start as asked. The message is one line, for the user."""
+
+
+@dataclass(frozen=True)
+class Limit:
+    requests: int
+    seconds: float
+    burst: int
+    algorithm: str = "sliding-log"
+    align: str = "clock"
+    scope: frozenset[str] = frozenset({"identity"})
+    charges_rejections: bool = False
+
+
+@dataclass(frozen=True)
+class Budget:
+    tokens: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Settings:
+    host: str
+    port: int
+    admin_port: int
+    replicas: int
+    provider: str | None
+    defects: frozenset[str]
+    redis: str | None
+    limits: tuple[Limit, ...]
+    replay_ttl: float
+    breaker_after: int
+    breaker_cooldown: float
+    breaker_probes: int
+    breaker_code: int
+    code: int
+    concurrency: int
+    budget: Budget | None
+    attempts: int
+    on_store_outage: str
+    jitter: float
+    require_token: str | None
+    json_replies: bool
+    allow_any_server: bool
+    exit_with_stdin: bool
+
+    def has(self, defect: str) -> bool:
+        assert defect in DEFECTS, defect
+        return defect in self.defects
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _one_of(text: str, known: Collection[str], what: str) -> str:
+    if text in known:
+        return text
+    nearest = difflib.get_close_matches(text, known, n=1, cutoff=0)[0]
+    raise argparse.ArgumentTypeError(f"unknown {what} {text!r}; did you mean {nearest!r}?")
+
+
+def _whole(least: int, most: int = 10**9) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} to {most}")
+        return int(text)
+
+    return parse
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 <= seconds <= 10**9:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds, such as 60 or 0.5")
+    return seconds
+
+
+def _rate(text: str) -> tuple[int, float]:
+    amount, slash, seconds = text.partition("/")
+    if not slash or _seconds(seconds) < 0.001:
+        raise argparse.ArgumentTypeError(f"{text!r} is not an amount over some seconds, such as 20/60")
+    return _whole(1)(amount), float(seconds)
+
+
+def _limit(text: str) -> Limit | None:
+    if text == "none":
+        return None
+    rate, *options = text.split(",")
+    requests, seconds = _rate(rate)
+    limit = Limit(requests, seconds, burst=requests)
+    given = {name: value for name, _, value in (option.partition("=") for option in options)}
+    for name, value in given.items():
+        match _one_of(name, ("algorithm", "burst", "align", "scope", "rejections"), "option"):
+            case "algorithm":
+                limit = replace(limit, algorithm=_one_of(value, ALGORITHMS, "algorithm"))
+            case "burst":
+                limit = replace(limit, burst=_whole(1)(value))
+            case "align":
+                limit = replace(limit, align=_one_of(value, ("clock", "first-request"), "alignment"))
+            case "scope":
+                limit = replace(limit, scope=frozenset(_one_of(s, SCOPES, "scope") for s in value.split("+")))
+            case "rejections":
+                charged = _one_of(value, ("charged", "free"), "value") == "charged"
+                limit = replace(limit, charges_rejections=charged)
+    if "burst" in given and limit.algorithm != "token-bucket":
+        raise argparse.ArgumentTypeError("burst needs algorithm=token-bucket")
+    if "align" in given and limit.algorithm not in ("fixed-window", "sliding-counter"):
+        raise argparse.ArgumentTypeError("align needs algorithm=fixed-window or sliding-counter")
+    return limit
+
+
+def url_host(text: str, schemes: Collection[str] = ("http", "https")) -> str | None:
+    """The host of a well-formed URL with one of these schemes."""
+    try:
+        url = urlsplit(text)
+        return url.hostname if url.scheme in schemes and url.port != 0 else None
+    except ValueError:
+        return None
+
+
+def _provider(text: str) -> str | None:
+    if text != "none" and not url_host(text):
+        raise argparse.ArgumentTypeError("give a URL such as http://127.0.0.1:9900, or none")
+    return None if text == "none" else text
+
+
+def _redis(text: str) -> str:
+    if not url_host(text, ("redis", "rediss")):
+        raise argparse.ArgumentTypeError("give a URL such as redis://127.0.0.1:6379/0")
+    return text
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise StartupError(message)
+
+
+def _parser() -> _Parser:
+    parser = _Parser(
+        prog="injflood demo",
+        description="Serve the reference target: a decision store, a breaker and a limiter on each channel.",
+        epilog="defects:\n" + "\n".join(f"  {name:27}{what}" for name, what in DEFECTS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+
+    def flag(name: str, metavar: str, parse: Callable[[str], object], default: str | None, what: str) -> None:
+        shown = "" if default is None else f" (default {default})"
+        parser.add_argument(name, metavar=metavar, type=parse, default=default, help=what + shown)
+
+    flag("--host", "HOST", str, "127.0.0.1", "address to listen on")
+    flag("--port", "PORT", _whole(0, 65535), "8000", "port of the first replica; 0 takes free ports")
+    flag("--admin-port", "PORT", _whole(0, 65535), "0", "port of the reset, restart and store hooks")
+    flag("--replicas", "N", _whole(1, 64), "1", "processes, each on a port of its own")
+    flag("--provider", "URL", _provider, "http://127.0.0.1:9900", "OpenAI-compatible provider, or none")
+    flag("--redis", "URL", _redis, None, "keep state in Redis, not in a temporary SQLite file")
+    parser.add_argument(
+        "--defect",
+        metavar="NAME",
+        action="append",
+        type=lambda name: _one_of(name, DEFECTS, "defect"),
+        help="plant a defect from the list below; repeatable",
+    )
+    parser.add_argument(
+        "--limit",
+        metavar="SPEC",
+        action="append",
+        type=_limit,
+        help=f"none, or REQUESTS/SECONDS[,algorithm={'|'.join(ALGORITHMS)}][,burst=N]"
+        f"[,align=clock|first-request][,scope={'|'.join(SCOPES)}, joined with +][,rejections=charged]; "
+        "repeatable (default 20/60)",
+    )
+    flag("--code", "CODE", int, "-32002", "JSON-RPC code of the limiter, the cap and the budget")
+    flag("--replay-ttl", "SECONDS", _seconds, "600", "how long a decision is stored; 0 stores none")
+    flag("--breaker-after", "N", _whole(0), "300", "rejections that open the breaker; 0 for no breaker")
+    flag("--breaker-cooldown", "SECONDS", _seconds, "300", "how long the breaker stays open")
+    flag("--breaker-probes", "N", _whole(1), "1", "requests that a half-open breaker lets through at once")
+    flag("--breaker-code", "CODE", int, "-32003", "JSON-RPC code of the breaker")
+    flag("--concurrency", "N", _whole(0), "0", "requests in flight for each identity; 0 for no cap")
+    flag("--budget", "TOKENS/SECONDS", lambda text: Budget(*_rate(text)), None, "tokens for each identity")
+    flag("--attempts", "N", _whole(1), "1", "provider attempts for each request")
+    flag(
+        "--on-store-outage",
+        "closed|open",
+        lambda policy: _one_of(policy, ("closed", "open"), "policy"),
+        "closed",
+        "refuse or serve everything while the store is down",
+    )
+    flag("--jitter", "SECONDS", _seconds, "0", "most random delay added to a request")
+    flag("--require-token", "TOKEN", str, None, "answer 401 without this bearer token")
+    for name, what in {
+        "--json-replies": "answer /mcp with JSON, never SSE",
+        "--allow-any-server": "let /trigger run commands and reach any host even when --host is not loopback",
+        "--exit-with-stdin": "exit when standard input closes",
+    }.items():
+        parser.add_argument(name, action="store_true", help=what)
+    return parser
+
+
+def parse_settings(argv: list[str]) -> Settings:
+    flags = vars(_parser().parse_args(argv))
+    limits = flags.pop("limit") or [_limit("20/60")]
+    if None in limits and len(limits) > 1:
+        raise StartupError("--limit none cannot be combined with another --limit")
+    defects = frozenset(flags.pop("defect") or ())
+    return Settings(limits=tuple(filter(None, limits)), defects=defects, **flags)
