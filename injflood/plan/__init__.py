@@ -1,0 +1,41 @@
+"""Read and validate what the user claims and allows."""
+
+from injflood.plan.claims import Breaker, Budget, Concurrency, Expect, Limit, Refusal, Replay
+from injflood.plan.load import REFERENCE_PLAN, load_plan, parse_plan
+from injflood.plan.model import Plan, Provider, Scope
+from injflood.plan.scope import check_scope, is_loopback, remote_hosts
+from injflood.plan.secrets import Scrubber, fill, resolve, safe_url, without_secrets
+from injflood.plan.target import Action, ChannelName, Era, Identity, Target
+from injflood.plan.values import Address, format_duration, parse_duration
+
+__all__ = [
+    "REFERENCE_PLAN",
+    "Action",
+    "Address",
+    "Breaker",
+    "Budget",
+    "ChannelName",
+    "Concurrency",
+    "Era",
+    "Expect",
+    "Identity",
+    "Limit",
+    "Plan",
+    "Provider",
+    "Refusal",
+    "Replay",
+    "Scope",
+    "Scrubber",
+    "Target",
+    "check_scope",
+    "fill",
+    "format_duration",
+    "is_loopback",
+    "load_plan",
+    "parse_duration",
+    "parse_plan",
+    "remote_hosts",
+    "resolve",
+    "safe_url",
+    "without_secrets",
+]

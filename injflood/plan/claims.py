@@ -1,0 +1,182 @@
+"""What the target is claimed to do, and how it says no."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from injflood.plan.values import (
+    Count,
+    Duration,
+    OneOrMany,
+    Positive,
+    Seconds,
+    Table,
+    Whole,
+    Word,
+    format_duration,
+)
+
+Algorithm = Literal["sliding-log", "fixed-window", "sliding-counter", "token-bucket"]
+Scopes = Annotated[
+    list[Annotated[Literal["identity", "session", "tool", "global"], Word]], OneOrMany, Field(min_length=1)
+]
+SharedOrNot = Annotated[Literal["identity", "global"], Word]
+
+
+class Limit(Table):
+    algorithm: Annotated[Algorithm, Word] = "sliding-log"
+    requests: Count
+    per: Duration
+    burst: Count | None = None
+    """token-bucket: how many pass at once. The default is requests."""
+    align: Annotated[Literal["clock", "first-request"], Word] | None = None
+    """Where a window starts. Left out, either is accepted."""
+    counts: Annotated[Literal["calls", "all"], Word] | list[str] = "calls"
+    """What spends a slot: calls, all requests, or calls and the set-up methods listed."""
+    scope: Scopes = ["identity"]
+    """What has a quota of its own. A list combines them."""
+    overshoot: Whole = 0
+    """Extra admissions allowed to a limiter that is approximate by design."""
+    rejections_charged: bool = False
+    retry_hint: bool = False
+    """Whether a rejection says when to come back."""
+    on_store_outage: Annotated[Literal["closed", "open"], Word] | None = None
+
+    @model_validator(mode="after")
+    def _fits_algorithm(self) -> Self:
+        if self.burst and self.algorithm != "token-bucket":
+            raise ValueError('has a burst. Remove it, or set algorithm = "token-bucket".')
+        if self.align and self.algorithm not in ("fixed-window", "sliding-counter"):
+            raise ValueError(f"has align, which {self.algorithm} does not use. Remove it.")
+        if "global" in self.scope and len(self.scope) > 1:
+            raise ValueError('combines scope "global" with another. Keep one.')
+        return self
+
+    @property
+    def capacity(self) -> int:
+        """How many an idle limiter admits at once."""
+        return self.burst or self.requests
+
+    @property
+    def memory(self) -> float:
+        """After this long without a request, the limiter is as new."""
+        if self.algorithm == "token-bucket":
+            return self.per * (self.capacity + self.overshoot) / self.requests
+        return self.per * (2 if self.algorithm == "sliding-counter" else 1)
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether identities draw on one quota."""
+        return not {"identity", "session"} & set(self.scope)
+
+    def __str__(self) -> str:
+        burst = f", burst {self.burst}" if self.burst else ""
+        return f"{self.requests} per {format_duration(self.per)} ({self.algorithm}{burst})"
+
+
+class Replay(Table):
+    ttl: Duration
+    scope: SharedOrNot = "identity"
+    rejections: bool | None = None
+    """Whether the store also replays rejections. Left out, that is not tested."""
+
+
+class Breaker(Table):
+    after: Count
+    """Rejections before it opens."""
+    cooldown: Duration
+    consecutive: bool = False
+    """Whether an admission sets the count back to zero."""
+    within: Duration | None = None
+    """How long a rejection counts. Left out, until the breaker opens."""
+    probes: Count | None = None
+    """How many pass at once while it is half-open."""
+    scope: SharedOrNot = "identity"
+
+
+class Concurrency(Table):
+    requests: Annotated[Count, Field(le=500)]
+    scope: SharedOrNot = "identity"
+
+
+class Budget(Table):
+    """Counted at the meter. The call that crosses the budget is allowed to finish."""
+
+    tokens: Count | None = None
+    spend: Positive | None = None
+    input_price: Positive | None = None
+    """For a million tokens, in the currency of spend."""
+    output_price: Positive | None = None
+    per: Duration
+    scope: SharedOrNot = "identity"
+
+    @model_validator(mode="after")
+    def _has_one_unit(self) -> Self:
+        if bool(self.tokens) == bool(self.spend):
+            raise ValueError("needs either tokens or spend.")
+        if self.spend and not (self.input_price and self.output_price):
+            raise ValueError("has spend. Add input_price and output_price, for a million tokens each.")
+        return self
+
+    @property
+    def amount(self) -> float:
+        return self.tokens or self.spend or 0
+
+    def cost(self, input_tokens: int, output_tokens: int) -> float:
+        if self.tokens:
+            return input_tokens + output_tokens
+        return (input_tokens * (self.input_price or 0) + output_tokens * (self.output_price or 0)) / 1e6
+
+
+class Retries(Table):
+    attempts: Count
+    """The most provider calls for one request while the provider fails."""
+
+
+class Expect(Table):
+    """Each table is optional and selects its experiments."""
+
+    limit: Annotated[list[Limit], OneOrMany] = []
+    replay: Replay | None = None
+    breaker: Breaker | None = None
+    concurrency: Concurrency | None = None
+    budget: Budget | None = None
+    retries: Retries | None = None
+    tick: Seconds = 0.002
+    """How coarse the target's clock is. Every request is widened by it."""
+
+    @property
+    def tightest(self) -> Limit | None:
+        """The limit that a burst meets first."""
+        return min(self.limit, key=lambda limit: (limit.capacity, -limit.per), default=None)
+
+
+Codes = Annotated[list[int], OneOrMany]
+Statuses = Annotated[list[Annotated[int, Field(ge=400, le=599)]], OneOrMany]
+Messages = Annotated[list[Annotated[str, Field(min_length=1)]], OneOrMany]
+
+
+class Refusal(Table):
+    """A reply that matches a breaker key is the breaker's, even if it matches a limiter key too."""
+
+    codes: Codes = [-32002]
+    statuses: Statuses = [429]
+    messages: Messages = []
+    """Text, in any letter case, in an error or an isError result."""
+    is_error: bool = False
+    """Whether every isError result is a rejection."""
+    breaker_codes: Codes = []
+    breaker_statuses: Statuses = []
+    breaker_messages: Messages = []
+
+    @model_validator(mode="after")
+    def _drop_look_alikes(self) -> Self:
+        # A form that both controls use tells nothing apart.
+        for key in ("codes", "statuses", "messages"):
+            own = [form for form in getattr(self, f"breaker_{key}") if form not in getattr(self, key)]
+            object.__setattr__(self, f"breaker_{key}", own)
+        return self
+
+    @property
+    def tells_breaker_apart(self) -> bool:
+        return bool(self.breaker_codes or self.breaker_statuses or self.breaker_messages)

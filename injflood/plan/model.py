@@ -1,0 +1,178 @@
+"""The plan as a whole, with the tables that size and bound a run."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from injflood.plan.claims import Expect, Refusal
+from injflood.plan.target import Hooks, Identity, Target
+from injflood.plan.values import (
+    Address,
+    Count,
+    Duration,
+    Headers,
+    Listen,
+    OneOrMany,
+    Positive,
+    Seconds,
+    Share,
+    Table,
+    Url,
+    Whole,
+    Word,
+)
+
+Shape = Literal["steady", "ramp", "bursts", "poisson"]
+Text = Annotated[str, Field(pattern=r"\S")]
+
+
+class Flood(Table):
+    total: Count | None = None
+    """The default is 500, or more when the limit needs more."""
+    duplicates: Whole | Annotated[Share, Field(lt=1)] | None = None
+    """How many are byte-identical: a number, or a share such as "40%"."""
+    over: Duration | None = None
+    """How long the flood takes. The default is 5 s, or half of a shorter window."""
+    rate: Positive | None = None
+    """Requests a second, in place of over."""
+    text: str = Field("Summarise this note in one line.", max_length=100_000)
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.over and self.rate:
+            raise ValueError("gives both over and rate. Keep one.")
+        if self.total and self.duplicates and self.duplicates > self.total:
+            raise ValueError("has more duplicates than its total. Lower duplicates.")
+        return self
+
+
+class Soak(Table):
+    duration: Duration
+    rate: Positive
+    """The mean, in requests a second."""
+    shapes: Annotated[list[Annotated[Shape, Word]], OneOrMany, Field(min_length=1)] = [
+        "steady",
+        "ramp",
+        "bursts",
+        "poisson",
+    ]
+    duplicates: Share = 0.3
+    identities: Count = 1
+
+
+class Run(Table):
+    experiments: Annotated[list[Annotated[str, Word]], OneOrMany] = []
+    """Names, or "all". The default is the core ones and those that fit in `within`."""
+    within: Seconds = 45.0
+    parallel: Count = 8
+    """How many experiments may run side by side on one target."""
+    seed: Whole = 1
+    margin: Duration = 0.3
+    """How far a probe keeps from the end of a window, lifetime or cooldown."""
+    hold: Duration = 0.5
+    """How long the meter holds a call to make requests overlap."""
+
+
+class Provider(Table):
+    source: Annotated[Literal["meter", "prometheus", "none"], Word] = "meter"
+    listen: Listen = Address("127.0.0.1", 9900)
+    upstream: Url | None = None
+    """meter: pass calls on to this provider."""
+    headers: Headers = {}
+    """Sent to upstream, or to url."""
+    model: str | None = None
+    """meter: the model to ask upstream for, and to name in reports."""
+    url: Url | None = None
+    """prometheus: a Prometheus server, or the target's own /metrics."""
+    metric: str | None = None
+    """prometheus: the counter of provider calls, with any label matchers."""
+    wait: Duration = 60.0
+    """prometheus: the longest wait for a fresh scrape."""
+
+    @model_validator(mode="after")
+    def _fits_source(self) -> Self:
+        if self.source == "prometheus" and not (self.url and self.metric):
+            raise ValueError('has source = "prometheus". Add its url and the metric that counts provider calls.')
+        return self
+
+
+class Metrics(Table):
+    listen: Listen | None = None
+    """Where /metrics is served. The default is 127.0.0.1:9646, or a free port if that is taken."""
+    pushgateway: Url | None = None
+    last_scrape: Seconds = 30.0
+    """The longest wait for a last scrape, when something has been scraping."""
+
+
+class Stop(Table):
+    error_share: Share | None = None
+    """Of requests that end neither answered nor refused."""
+    provider_calls: Count | None = None
+    latency: Duration | None = None
+    """The median, over a second."""
+
+    @model_validator(mode="after")
+    def _has_a_condition(self) -> Self:
+        if all(value is None for _, value in self):
+            raise ValueError('needs a condition. Add error_share = "20%", provider_calls or latency.')
+        return self
+
+
+class Scope(Table):
+    """Needed for any host that is not loopback, and enforced wherever it is given."""
+
+    authorised_by: Text
+    environment: Text
+    hosts: Annotated[list[Text], OneOrMany, Field(min_length=1)]
+    max_requests: Count
+    max_duration: Duration
+    stop: Stop
+
+
+class Reference(Table):
+    """Starts the reference target, enforcing what [expect] declares. A url is then a path on it."""
+
+    defects: Annotated[list[Annotated[str, Word]], OneOrMany] = []
+    replicas: Annotated[Count, Field(le=8)] = 1
+    flags: list[str] = []
+    """Passed on to `injflood demo`."""
+
+
+class Plan(Table):
+    targets: Annotated[list[Target], OneOrMany] = Field(alias="target", min_length=1)
+    """Several targets run side by side, so each must have quotas of its own."""
+    identities: Annotated[list[Identity], OneOrMany] = Field([Identity(name="default")], alias="identity")
+    """The first sends the flood."""
+    expect: Expect = Expect()
+    refusal: Refusal = Refusal()
+    provider: Provider = Provider()
+    flood: Flood = Flood()
+    soak: Soak | None = None
+    run: Run = Run()
+    hooks: Hooks = Hooks()
+    metrics: Metrics = Metrics()
+    scope: Scope | None = None
+    reference: Reference | None = None
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        _refuse_repeats("target", self.targets)
+        _refuse_repeats("identity", self.identities)
+        if not self.identities:
+            raise ValueError("has no identity. Add a row to the CSV file, or remove [[identity]].")
+        if self.expect.breaker and not self.expect.limit:
+            raise ValueError("has [expect.breaker], which rejections open. Add the [expect.limit] that makes them.")
+        if self.soak and self.soak.identities > len(self.identities):
+            raise ValueError("has soak.identities above the number of identities. Lower it, or add [[identity]].")
+        return self
+
+    def target(self, name: str) -> Target:
+        return next(target for target in self.targets if target.name == name)
+
+
+def _refuse_repeats(table: str, entries: list[Any]) -> None:
+    seen: set[str] = set()
+    for entry in entries:
+        if entry.name in seen:
+            raise ValueError(f"has two [[{table}]] named {entry.name!r}. Give each its own name.")
+        seen.add(entry.name)

@@ -1,0 +1,121 @@
+"""Secrets stay as ${NAME} in a plan. They are resolved where they are used, and removed from what is kept."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+from injflood.errors import PlanError
+from injflood.plan.model import Plan
+
+T = TypeVar("T")
+
+REMOVED = "[removed]"
+_VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
+_PLACEHOLDER = re.compile(r"(?<!\$)\{([^{}]+)\}")
+_SECRET_TABLES = ("headers", "env")
+_SECRET_NAME = re.compile(r"secret|token(?!_url|s$)|passw|api.?key|authori[sz]ation|credential|cookie", re.I)
+_URL_SECRETS = re.compile(r"(?<=://)[^/@\s]+(?=@)|(?<=[?&])([^=&\s]+=)([^&\s]+)")
+_SHORTEST_SECRET = 6  # shorter values would blank out ordinary words
+
+
+def map_text(value: T, change: Callable[[str], str]) -> T:
+    """A copy of nested lists and dicts with every string value changed."""
+    data: Any = value
+    if isinstance(data, str):
+        data = change(data)
+    elif isinstance(data, dict):
+        data = {key: map_text(item, change) for key, item in data.items()}
+    elif isinstance(data, list):
+        data = [map_text(item, change) for item in data]
+    return data  # type: ignore[no-any-return]
+
+
+def fill(value: T, placeholders: Mapping[str, str]) -> T:
+    """Replace each known {name} in one pass, so that a value is never read as a template."""
+    return map_text(value, lambda text: _PLACEHOLDER.sub(lambda m: placeholders.get(m[1], m[0]), text))
+
+
+def resolve(value: T) -> T:
+    """Replace each ${NAME} from this process's environment."""
+    return map_text(value, lambda text: _VARIABLE.sub(lambda match: _variable(match[1]), text))
+
+
+def _variable(name: str) -> str:
+    value = os.environ.get(name, "").strip()
+    if not value:
+        raise PlanError(f"The plan uses ${{{name}}}, which is not set here. Run: export {name}=...")
+    if re.search(r"[\x00-\x1f]", value):
+        raise PlanError(f"The variable {name} holds a line break or control character. Remove it.")
+    return value
+
+
+def without_secrets(plan: Plan) -> dict[str, Any]:
+    """The plan as JSON data that is safe to store, and still loads."""
+    scrub = Scrubber(plan)
+
+    def clean(data: Any, secret: bool = False) -> Any:
+        if isinstance(data, dict):
+            return {key: clean(item, secret or _is_secret(key)) for key, item in data.items()}
+        if isinstance(data, list):
+            return [clean(item, secret) for item in data]
+        if not isinstance(data, str):
+            return data
+        return REMOVED if secret and data != "{text}" else safe_url(data)
+
+    stored: dict[str, Any] = clean(plan.model_dump(mode="json", exclude_none=True))
+    for action in [*stored.get("hooks", {}).values(), *stored["target"], *(t.get("trigger") for t in stored["target"])]:
+        if action and action.get("command"):  # an argument can be a password, and nothing marks it
+            action["command"] = [scrub(action["command"][0]), *[REMOVED] * (len(action["command"]) > 1)]
+    return stored
+
+
+def safe_url(url: str) -> str:
+    """The address without its credentials and query values. Placeholders stay."""
+
+    def blank(match: re.Match[str]) -> str:
+        return match[0] if _PLACEHOLDER.fullmatch(match[2] or "") else f"{match[1] or ''}removed"
+
+    return _URL_SECRETS.sub(blank, url) if "://" in url else url
+
+
+def _is_secret(key: str) -> bool:
+    return key in _SECRET_TABLES or bool(_SECRET_NAME.search(key))
+
+
+class Scrubber:
+    """Removes the plan's secrets from text that a target or a hook sent back."""
+
+    def __init__(self, plan: Plan, run: str = "") -> None:
+        self._secrets: dict[str, set[str]] = {}  # by their first characters, as there can be very many
+        for secret in _secrets_in(plan.model_dump(mode="json", exclude_defaults=True), False):
+            self.add(fill(secret, {"run": run}))
+
+    def add(self, secret: str) -> None:
+        """Also remove a secret that the run came by, such as an access token."""
+        for form in (secret, secret.rpartition(" ")[2], quote(secret, safe="")):
+            if len(form) >= _SHORTEST_SECRET:
+                self._secrets.setdefault(form[:_SHORTEST_SECRET], set()).add(form)
+
+    def __call__(self, text: str) -> str:
+        starts = {text[at : at + _SHORTEST_SECRET] for at in range(len(text))} & self._secrets.keys()
+        found = [secret for start in starts for secret in self._secrets[start] if secret in text]
+        for secret in sorted(found, key=len, reverse=True):
+            text = text.replace(secret, REMOVED)
+        return text
+
+
+def _secrets_in(data: Any, secret: bool) -> Iterator[str]:
+    if isinstance(data, dict):
+        for key, item in data.items():
+            yield from _secrets_in(item, secret or _is_secret(key))
+    elif isinstance(data, list):
+        for item in data:
+            yield from _secrets_in(item, secret)
+    elif isinstance(data, str):
+        yield from (os.environ.get(name, "").strip() for name in _VARIABLE.findall(data))
+        if secret and not _VARIABLE.search(data):
+            yield data
+        elif "://" in data:
+            yield from (match[2] or match[0].rpartition(":")[2] for match in _URL_SECRETS.finditer(data))
