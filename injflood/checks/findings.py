@@ -1,0 +1,120 @@
+"""What judging a run gives. `Report` is report.json, field for field."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Final, Literal
+
+Verdict = Literal["pass", "fail", "inconclusive"]
+PASS: Final = "pass"
+FAIL: Final = "fail"
+INCONCLUSIVE: Final = "inconclusive"
+
+
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    """Fail outranks inconclusive, which outranks pass. Nothing judged is inconclusive."""
+    found = set(verdicts)
+    return FAIL if FAIL in found else PASS if found == {PASS} else INCONCLUSIVE
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """One request that a finding rests on."""
+
+    request: int
+    experiment: str
+    identity: str
+    sent: float
+    done: float
+    outcome: str
+    code: str = ""
+    receipt: int = 0
+    duplicate: bool = False
+
+
+@dataclass(frozen=True)
+class Finding:
+    id: str
+    verdict: Verdict
+    expected: str
+    observed: str
+    likely: str = ""
+    """The usual cause of a failure, or what would settle an inconclusive check."""
+    evidence: list[Evidence] = field(default_factory=list)
+    target: str = ""
+    priority: int = 1
+    """Among failures, 0 explains the others and 2 may follow from another."""
+
+
+@dataclass(frozen=True)
+class Counts:
+    """A figure with no evidence is None."""
+
+    sent: int = 0
+    answered: int = 0
+    """Replays included."""
+    replayed: int | None = None
+    rejected: int | None = 0
+    provider_calls: int | None = None
+    errors: int = 0
+    unknown: int = 0
+    """No whole reply: timed out, lost, cancelled, or dropped in silence."""
+    unsent: int = 0
+    rejections: dict[str, int] = field(default_factory=dict)
+    """By code."""
+    tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class ExperimentResult:
+    target: str
+    name: str
+    start: float
+    end: float
+    counts: Counts
+    expected: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """The least and most that the declared model allows, by field of Counts."""
+    latency: dict[str, dict[str, float]] = field(default_factory=dict)
+    """p50, p95 and p99 in seconds from the intended time, by outcome."""
+    problem: str = ""
+
+
+@dataclass(frozen=True)
+class NotTested:
+    target: str
+    experiment: str
+    needs: str
+
+
+@dataclass(frozen=True)
+class Generator:
+    workers: int = 1
+    lag_p50: float = 0.0
+    lag_p99: float = 0.0
+    lag_max: float = 0.0
+    unsent: int = 0
+    saturated: bool = False
+    workers_needed: int = 1
+    clock_error: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    format: int = 1
+    verdict: Verdict
+    counts: Counts
+    checks: list[Finding]
+    """Failures first, the likeliest cause at the top."""
+    experiments: list[ExperimentResult] = field(default_factory=list)
+    not_tested: list[NotTested] = field(default_factory=list)
+    generator: Generator = Generator()
+    other_provider_calls: int | None = None
+    """Calls at the meter that no request of this run explains."""
+    notes: list[str] = field(default_factory=list)
+    injection: dict[str, Any] | None = None
+    run: str = ""
+    seed: int = 0
+    started_at: str = ""
+    duration: float = 0.0
+    version: str = ""
+    targets: dict[str, str] = field(default_factory=dict)
+    """Each target's server and era."""

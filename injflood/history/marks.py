@@ -1,0 +1,19 @@
+"""The inert marks that tie a request to its provider call, and a provider call to its answers."""
+
+TAG_SLOT = "@injflood-tag@"
+"""Stands in a step's params where each request's tag goes."""
+RECEIPT_PREFIX = "injflood-receipt-"
+RECEIPT_DIGITS = 15
+"""The meter counts up from a random number of this length, so that no run repeats another's receipts."""
+
+
+def tag_prefix(run: str) -> str:
+    return f"injflood-tag-{run}-"
+
+
+def tag_text(run: str, tag: int) -> str:
+    return f"{tag_prefix(run)}{tag}"
+
+
+def receipt_text(receipt: int) -> str:
+    return f"{RECEIPT_PREFIX}{receipt}"

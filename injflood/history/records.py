@@ -1,0 +1,72 @@
+"""The two kinds of row that a history has many of. Times are seconds on the run's one monotonic clock."""
+
+from typing import Any, Final, NamedTuple
+
+ANSWERED: Final = "answered"
+REJECTED: Final = "rejected"
+"""Refused by a volume control: the limiter, or a breaker that the plan cannot tell from it."""
+BREAKER_OPEN: Final = "breaker-open"
+SILENT: Final = "silent"
+"""A 2026-07-28 host dropped the sampling request and gave no reason."""
+ERROR: Final = "error"
+"""A whole reply that is neither an answer nor a refusal that the plan knows."""
+UNKNOWN: Final = "unknown"
+"""Sent, with no whole reply. The target may have done anything."""
+CANCELLED: Final = "cancelled"
+UNSENT: Final = "unsent"
+
+OUTCOMES: Final = (ANSWERED, REJECTED, BREAKER_OPEN, SILENT, ERROR, UNKNOWN, CANCELLED, UNSENT)
+REFUSED: Final = (REJECTED, BREAKER_OPEN)
+
+CALL: Final = "call"
+"""The `method` of a tools/call or sampling request. Any other is a set-up request."""
+
+Row = tuple[Any, ...]
+"""A Record's fields in a plain tuple, which is cheaper to make."""
+
+
+class Record(NamedTuple):
+    """One request. The target decided on it at some instant between `sent` and `done`."""
+
+    id: int
+    """Calls count from 1 in schedule order. Set-up requests have 0."""
+    target: str
+    experiment: str
+    step: str
+    identity: str
+    method: str
+    worker: int
+    replica: int
+    connection: int
+    """Unique within its worker."""
+    session: str
+    """A digest of the session id, or "" where there is no session."""
+    body: str
+    """A digest of the params but for the tag. Duplicates have the same body and tag."""
+    tag: int
+    intended: float
+    sent: float
+    done: float
+    outcome: str
+    code: str = ""
+    """"-32002", "http-429" or "is-error"; or why there is no reply, such as "timeout" or "too-large"."""
+    receipt: int = 0
+    """The meter's receipt in the answer, or 0."""
+    answer: int = 0
+    """A checksum of the answer's content."""
+    retry_after: float | None = None
+    detail: str = ""
+    """The start of an error's text, without secrets."""
+
+
+class ProviderCall(NamedTuple):
+    """One call that reached the meter."""
+
+    receipt: int
+    tag: int
+    """The last tag of this run in the prompt, or 0."""
+    start: float
+    end: float
+    status: int = 200
+    input_tokens: int = 0
+    output_tokens: int = 0

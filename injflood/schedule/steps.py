@@ -1,0 +1,132 @@
+"""What a schedule is made of. A step starts when every request of the step before it has ended."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from injflood.history import LeftOut
+from injflood.schedule.pace import Pace
+
+_RECENT_BODIES = 16
+
+
+@dataclass(frozen=True)
+class Send:
+    """`count` requests. Workers stripe them by index, so the traffic is the same for any number of them."""
+
+    label: str
+    count: int
+    identities: tuple[str, ...]
+    params: dict[str, Any]
+    """Of the tools/call or sampling/createMessage request, with TAG_SLOT in the text."""
+    first_tag: int
+    first_id: int = 0
+    """Request `index` has the id `first_id + index`."""
+    pace: Pace | None = None
+    """None sends each request after the reply to the last, from the experiment's home worker."""
+    repeats: float = 0.0
+    """The share that repeats a recent body. At 1 they are all `first_tag`."""
+    run_length: int = 1
+    """How many in a row come from one identity."""
+    replicas: tuple[int, ...] = (0,)
+    """Taken in turn."""
+    own_links: bool = False
+    """Each request has a new connection and a new session, closed after it."""
+    cancel_after: float | None = None
+    until: tuple[str, int] | None = None
+    """One by one only: end early once that many requests of this step had that outcome."""
+    provider_hold: float = 0.0
+    """While this step runs, the meter holds calls with its tags this long."""
+    provider_status: int = 200
+    """While this step runs, the meter answers calls with its tags with this status."""
+
+    def identity(self, index: int) -> str:
+        return self.identities[index // self.run_length % len(self.identities)]
+
+    def tag(self, index: int) -> int:
+        if not self.repeats:
+            return self.first_tag + index
+        if self.repeats == 1:
+            return self.first_tag
+        scattered = (index + self.first_tag) * 0x9E3779B1 % 2**32
+        back = (1 + scattered % _RECENT_BODIES) * len(self.identities)
+        repeated = scattered < self.repeats * 2**32 and back <= index
+        return self.first_tag + index - back * repeated
+
+    @property
+    def tags(self) -> range:
+        return range(self.first_tag, self.first_tag + (1 if self.repeats == 1 else self.count))
+
+
+@dataclass(frozen=True)
+class Wait:
+    seconds: float
+    since: str | None = None
+    """The label of an earlier Send, of this experiment or one that it comes after. None is now."""
+    edge: Literal["start", "end"] = "end"
+
+
+@dataclass(frozen=True)
+class ObeyHint:
+    """Wait as long as the last rejection of the step before said, and `margin` more."""
+
+    at_most: float
+    margin: float
+
+
+@dataclass(frozen=True)
+class Reconnect:
+    """Every worker closes the identity's connections and sessions."""
+
+    identity: str
+
+
+@dataclass(frozen=True)
+class Hook:
+    name: str
+    identity: str = ""
+    """Fills {identity}."""
+    undo: str | None = None
+    """The hook that must run later, even if the run is stopped first."""
+
+
+Step = Send | Wait | ObeyHint | Reconnect | Hook
+
+
+@dataclass(frozen=True)
+class Experiment:
+    target: str
+    name: str
+    identities: tuple[str, ...]
+    steps: tuple[Step, ...]
+    after: tuple[int, ...] = ()
+    """Indexes of the experiments that must have ended first."""
+    start: float = 0.0
+    """An estimate, as is `duration`."""
+    duration: float = 0.0
+    on_one_worker: bool = False
+    """Nothing is striped, because the quota or the connection belongs to one session."""
+    only_if_short: tuple[int, int] | None = None
+    """(index, n): run only if that experiment had fewer than n distinct answers and replayed every duplicate."""
+
+    @property
+    def sends(self) -> list[Send]:
+        return [step for step in self.steps if isinstance(step, Send)]
+
+    @property
+    def requests(self) -> int:
+        return sum(send.count for send in self.sends)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    experiments: tuple[Experiment, ...]
+    left_out: tuple[LeftOut, ...] = field(default=())
+
+    @property
+    def duration(self) -> float:
+        """An estimate, without the experiments that run only on a condition."""
+        return max((e.start + e.duration for e in self.experiments if not e.only_if_short), default=0.0)
+
+    @property
+    def requests(self) -> int:
+        return sum(experiment.requests for experiment in self.experiments)
