@@ -111,13 +111,14 @@ class Gate:
                 return self._decide_afresh(call, key, now)
             if isinstance(earlier, InFlight) and self._settings.has("stampede"):
                 return self._decide_afresh(call, None, now)
-            if arriving and self._settings.has("limiter-before-replay"):
+            if not arriving:
+                return earlier
+            if self._settings.has("limiter-before-replay"):
                 if (wait := self._limiter.check(call, now)) is not None:
                     return self._refusal("Rate limit exceeded", wait)
                 self._limiter.charge(call, now)
-            elif arriving and self._settings.has("replay-spends-slot"):
-                if self._limiter.wait(call, now) is None:
-                    self._limiter.charge(call, now)
+            elif self._settings.has("replay-spends-slot") and self._limiter.wait(call, now) is None:
+                self._limiter.charge(call, now)
             return earlier
 
     def _decide_afresh(self, call: Call, key: str | None, now: float) -> _Decision:
