@@ -1,0 +1,41 @@
+"""One call while the meter has it."""
+
+from dataclasses import dataclass
+
+import orjson
+
+from injflood.history.marks import receipt_text
+from injflood.net.server import Response
+from injflood.witness.meter_vendors import Json, Vendor
+
+HUNG_UP = 499
+"""The status of a call that ended before its reply: the caller hung up, or the meter stopped."""
+CHARACTERS_PER_TOKEN = 4
+JSON = "application/json"
+EVENT_STREAM = "text/event-stream"
+
+
+def estimate_tokens(text: str) -> int:
+    return -(-len(text) // CHARACTERS_PER_TOKEN)
+
+
+@dataclass(slots=True)
+class OpenCall:
+    vendor: Vendor
+    receipt: int
+    start: float
+    request: Json
+    """Empty if the body was not a JSON object."""
+    prompt: str
+    tag: int
+    input_tokens: int
+    output_tokens: int = 0
+    completion: str = ""
+    """Without the stamp."""
+
+    @property
+    def stamp(self) -> str:
+        return receipt_text(self.receipt) + " "
+
+    def error(self, status: int, message: str) -> Response:
+        return Response(status, orjson.dumps(self.vendor.error(status, message)), JSON)
