@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Final, Literal
+from typing import Final, Literal
+
+from injflood.checks.injection.results import InjectionReport
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 PASS: Final = "pass"
@@ -110,7 +112,7 @@ class Report:
     other_provider_calls: int | None = None
     """Calls at the meter that no request of this run explains."""
     notes: list[str] = field(default_factory=list)
-    injection: dict[str, Any] | None = None
+    injection: InjectionReport | None = None
     run: str = ""
     seed: int = 0
     started_at: str = ""

@@ -47,7 +47,7 @@ def parse_plan(data: Mapping[str, Any], source: str = "the plan", folder: Path |
             ]
     plan = _validate(Plan, tables, source)
     targets = [target.model_copy(update={"tls": _beside(target.tls, folder)}) for target in plan.targets]
-    return plan.model_copy(update={"targets": targets})
+    return plan.model_copy(update={"targets": targets, "injection": plan.injection and plan.injection.beside(folder)})
 
 
 def _beside(tls: Tls, folder: Path) -> Tls:

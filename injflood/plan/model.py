@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from injflood.plan.claims import Expect, Refusal
+from injflood.plan.injection import Injection
 from injflood.plan.target import Hooks, Identity, Target
 from injflood.plan.values import (
     Address,
@@ -21,6 +22,7 @@ from injflood.plan.values import (
     Whole,
     Word,
 )
+from injflood.textfile import did_you_mean
 
 Shape = Literal["steady", "ramp", "bursts", "poisson"]
 Text = Annotated[str, Field(pattern=r"\S")]
@@ -148,6 +150,7 @@ class Plan(Table):
     provider: Provider = Provider()
     flood: Flood = Flood()
     soak: Soak | None = None
+    injection: Injection | None = None
     run: Run = Run()
     hooks: Hooks = Hooks()
     metrics: Metrics = Metrics()
@@ -164,10 +167,20 @@ class Plan(Table):
             raise ValueError("has [expect.breaker], which rejections open. Add the [expect.limit] that makes them.")
         if self.soak and self.soak.identities > len(self.identities):
             raise ValueError("has soak.identities above the number of identities. Lower it, or add [[identity]].")
+        if self.injection:
+            _refuse_strangers("targets", self.injection.targets or [], self.targets)
+            _refuse_strangers("identities", self.injection.identities, self.identities)
         return self
 
     def target(self, name: str) -> Target:
         return next(target for target in self.targets if target.name == name)
+
+
+def _refuse_strangers(key: str, names: list[str], entries: list[Any]) -> None:
+    known = [entry.name for entry in entries]
+    for name in names:
+        if name not in known:
+            raise ValueError(f"has {name!r} in injection.{key}, but no such name. {did_you_mean(name, known[:20])}")
 
 
 def _refuse_repeats(table: str, entries: list[Any]) -> None:

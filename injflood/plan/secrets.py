@@ -65,7 +65,8 @@ def without_secrets(plan: Plan) -> dict[str, Any]:
         return REMOVED if secret and data != "{text}" else safe_url(data)
 
     stored: dict[str, Any] = clean(plan.model_dump(mode="json", exclude_none=True))
-    for action in [*stored.get("hooks", {}).values(), *stored["target"], *(t.get("trigger") for t in stored["target"])]:
+    hooks = [*stored.get("hooks", {}).values(), *stored.get("injection", {}).get("hooks", {}).values()]
+    for action in [*hooks, *stored["target"], *(t.get("trigger") for t in stored["target"])]:
         if action and action.get("command"):  # an argument can be a password, and nothing marks it
             action["command"] = [scrub(action["command"][0]), *[REMOVED] * (len(action["command"]) > 1)]
     return stored

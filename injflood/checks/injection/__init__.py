@@ -1,0 +1,1 @@
+"""Judge the injection cases and the overreaching server."""
