@@ -1,0 +1,5 @@
+import sys
+
+from injflood.cli import main
+
+sys.exit(main())
