@@ -1,0 +1,240 @@
+"""An HTTP/1.1 client for floods, on gevent's loop. It never retries, pipelines or follows a redirect.
+
+client = Client(max_connections=512, max_reply_bytes=1 << 22)
+pool = client.pool(endpoint := Endpoint(url))
+exchange = pool.fetch(endpoint.request("POST", headers, body), timeout=30)  # blocks this greenlet
+pool.start(Exchange(request, 30, on_done))  # returns at once
+"""
+
+from collections import deque
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+import gevent
+from gevent.event import Event
+
+from injflood.net.connection import Connection, Exchange
+from injflood.net.endpoint import Endpoint
+from injflood.net.framing import WireError
+
+__all__ = ["Client", "Endpoint", "Exchange", "Pool"]
+
+MAX_WAITING = 20_000
+_SWEEP_EVERY = 0.02
+_RECHECK_AFTER = 0.05  # of idleness, in case the loop has not run since the peer closed
+
+
+class Client:
+    """Holds its pools to one bound on connections, and ends the exchanges that are overdue.
+
+    `patience` is the longest that a request waits for a connection.
+    """
+
+    def __init__(self, max_connections: int, max_reply_bytes: int, patience: float = 30.0) -> None:
+        self.max_reply_bytes, self.patience = max_reply_bytes, patience
+        self.free_slots = max_connections
+        self.waiting = 0
+        self.connections: dict[Connection, Pool] = {}
+        self.queued: dict[Pool, None] = {}
+        """The pools with waiting requests, oldest first."""
+        self.dials: set[gevent.Greenlet[Any, Any]] = set()
+        self._sweeper: Any = None
+
+    def pool(self, endpoint: Endpoint) -> "Pool":
+        return Pool(self, endpoint)
+
+    def abort(self, chosen: Callable[[Exchange], bool], failure: str = "abandoned") -> None:
+        """End the chosen exchanges now."""
+        for pool in list(self.queued):
+            pool.drop_waiting(chosen, failure)
+        for connection in list(self.connections):
+            if connection.exchange and chosen(connection.exchange):
+                connection.fail(failure, "")
+
+    def close(self) -> None:
+        self.abort(lambda exchange: True)
+        for connection in list(self.connections):
+            connection.close()
+        gevent.killall(list(self.dials))
+        self._sweep()
+
+    def watch(self) -> None:
+        if not self._sweeper:
+            self._sweeper = gevent.get_hub().loop.timer(_SWEEP_EVERY, _SWEEP_EVERY)
+            self._sweeper.start(self._sweep)
+
+    def share_slots(self) -> None:
+        """Dial for waiting requests as far as the bound allows. A pool with no connection goes first."""
+        for pool in sorted(self.queued, key=lambda pool: pool.size):
+            while pool.short and (self.free_slots or self._evict()):
+                pool.dial()
+            if pool.short:
+                return
+
+    def _evict(self) -> bool:
+        """Close a spare idle connection if there is one, else the oldest idle one."""
+        if len(self.queued) == 1 and next(iter(self.queued)).size >= len(self.connections) + len(self.dials):
+            return False
+        idle = [pool for pool in self.connections.values() if pool.idle]
+        if not idle:
+            return False
+        pool = max(idle, key=lambda pool: len(pool.idle))
+        connection = pool.idle.popleft()
+        pool.discard(connection)
+        connection.close()
+        return True
+
+    def _sweep(self) -> None:
+        now = monotonic()
+        for pool in list(self.queued):
+            pool.expire(now - self.patience)
+        for connection in [each for each in self.connections if each.exchange and each.deadline <= now]:
+            if connection.exchange and connection.deadline <= now:
+                connection.fail("timeout", f"no whole reply within {connection.exchange.timeout:g} s")
+        if self._sweeper and not (self.connections or self.queued):
+            self._sweeper.stop()
+            self._sweeper.close()
+            self._sweeper = None
+
+
+class Pool:
+    """Connections to one endpoint. The one used last is used next, so one-by-one requests stay on it."""
+
+    def __init__(self, client: Client, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self.idle: deque[Connection] = deque()
+        self.size = 0
+        """Connections, open or being dialled."""
+        self._client = client
+        self._waiting: deque[Exchange] = deque()
+        self._dialling = 0
+        self._resets = 0
+
+    @property
+    def short(self) -> bool:
+        return len(self._waiting) > self._dialling
+
+    def start(self, exchange: Exchange) -> None:
+        idle = self.idle
+        while idle:
+            connection = idle.pop()
+            if monotonic() - connection.idle_since > _RECHECK_AFTER:
+                connection.read()
+                if connection.closed:
+                    continue
+            connection.write(exchange)
+            return
+        client = self._client
+        if client.waiting >= MAX_WAITING:
+            exchange.end_unsent("queue-full", "every connection is busy: raise max_connections")
+            return
+        exchange.sent = monotonic()  # until it is written, when it began to wait
+        self._waiting.append(exchange)
+        client.waiting += 1
+        client.queued[self] = None
+        client.watch()
+        client.share_slots()
+
+    def fetch(
+        self, request: bytes, timeout: float, on_event: Callable[[Exchange, bytes], bool] | None = None
+    ) -> Exchange:
+        """Block this greenlet until the exchange has ended. Killing the greenlet ends it too."""
+        ended = Event()
+        exchange = Exchange(request, timeout, lambda _: ended.set(), on_event)
+        self.start(exchange)
+        try:
+            ended.wait()
+        finally:
+            if not ended.is_set():
+                self._client.abort(lambda other: other is exchange)
+        return exchange
+
+    def reset(self) -> None:
+        """No connection that exists now carries another request."""
+        self._resets += 1
+        if self.size > len(self.idle):
+            for connection, pool in self._client.connections.items():
+                connection.reusable &= pool is not self
+        while self.idle:
+            self.idle.pop().close()
+
+    # The rest is for the client and the connections.
+
+    def release(self, connection: Connection) -> None:
+        queued = self._client.queued
+        if not queued:
+            self.idle.append(connection)
+        elif self._waiting and (len(queued) == 1 or all(pool.size for pool in queued)):
+            connection.write(self._next())
+        elif self._waiting:
+            connection.close()  # for a pool that has none
+        else:
+            self.idle.append(connection)
+            self._client.share_slots()
+
+    def forget(self, connection: Connection) -> None:
+        if connection in self._client.connections:
+            if connection in self.idle:
+                self.idle.remove(connection)
+            self.discard(connection)
+            self._client.share_slots()
+
+    def discard(self, connection: Connection) -> None:
+        del self._client.connections[connection]
+        self._client.free_slots += 1
+        self.size -= 1
+
+    def dial(self) -> None:
+        self._client.free_slots -= 1
+        self.size += 1
+        self._dialling += 1
+        self._client.dials.add(gevent.spawn(self._dial, self._resets))
+
+    def expire(self, queued_before: float) -> None:
+        while self._waiting and self._waiting[0].sent < queued_before:
+            code = "queue-timeout" if self.size > self._dialling or not self.size else "connect-timeout"
+            self._next().end_unsent(code, f"no connection within {self._client.patience:g} s")
+
+    def drop_waiting(self, chosen: Callable[[Exchange], bool], failure: str) -> None:
+        dropped = [exchange for exchange in self._waiting if chosen(exchange)]
+        self._waiting = deque(exchange for exchange in self._waiting if not chosen(exchange))
+        self._left_queue(len(dropped))
+        for exchange in dropped:
+            exchange.end_unsent(failure, "")
+
+    def _next(self) -> Exchange:
+        exchange = self._waiting.popleft()
+        self._left_queue(1)
+        return exchange
+
+    def _left_queue(self, count: int) -> None:
+        self._client.waiting -= count
+        if not self._waiting:
+            self._client.queued.pop(self, None)
+
+    def _dial(self, resets: int) -> None:
+        client = self._client
+        try:
+            try:
+                link, tls = self.endpoint.dial(client.patience)
+            finally:
+                self._dialling -= 1
+                client.dials.discard(gevent.getcurrent())  # type: ignore[arg-type]
+        except WireError as error:
+            self.size -= 1
+            client.free_slots += 1
+            if self.short:
+                self._next().end_unsent(error.code, error.detail)
+            client.share_slots()
+            return
+        connection = Connection(self, link, tls, client.max_reply_bytes)
+        client.connections[connection] = self
+        client.watch()
+        if self._waiting:
+            connection.write(self._next())
+        elif resets != self._resets:
+            connection.close()
+        else:
+            self.idle.appendleft(connection)  # under the one in use
+            client.share_slots()

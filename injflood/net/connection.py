@@ -1,0 +1,234 @@
+"""One kept-alive connection, driven by the event loop's callbacks. It carries one exchange at a time."""
+
+import _socket
+import itertools
+import ssl
+from collections.abc import Callable
+from time import monotonic
+from typing import Any, Protocol
+
+import gevent
+
+from injflood.net.framing import NO_HEAD, Head, ReplyReader, WireError
+from injflood.net.tls import Tls
+
+_READ, _WRITE = 1, 2
+_READ_BYTES = 64 * 1024
+_STREAM_END_WAIT = 0.25
+_MAX_KNOWN_HEADS = 256
+
+connection_numbers = itertools.count(1)
+"""Shared by everything in the process that numbers a connection for a record."""
+
+_known_heads: dict[bytes, tuple[Head, int]] = {}
+"""Heads that the parser has accepted, with their body length. A server repeats them until its Date changes."""
+
+
+class Exchange:
+    """One request and what became of it. Times are `time.monotonic()`."""
+
+    __slots__ = (
+        "body",
+        "connection",
+        "detail",
+        "done",
+        "failure",
+        "head",
+        "note",
+        "on_done",
+        "on_event",
+        "request",
+        "sent",
+        "timeout",
+    )
+
+    def __init__(
+        self,
+        request: bytes,
+        timeout: float,
+        on_done: "Callable[[Exchange], object]",
+        on_event: "Callable[[Exchange, bytes], bool] | None" = None,
+        note: Any = None,
+    ) -> None:
+        """Both callbacks run in the event loop and must not block.
+
+        `on_done` runs exactly once. `on_event` takes each event of a stream, and returns True for the one that
+        is the reply, which becomes `body`. Without it a stream is read whole.
+        """
+        self.request = request
+        self.timeout = timeout
+        self.on_done = on_done
+        self.on_event = on_event
+        self.note = note
+        self.connection = 0
+        """Stays 0 if no byte was written."""
+        self.sent = self.done = 0.0
+        self.head = NO_HEAD
+        self.body = b""
+        self.failure = self.detail = ""
+        """Empty if there is a whole reply."""
+
+    def end_unsent(self, failure: str, detail: str) -> None:
+        self.sent = self.done = monotonic()
+        self.failure, self.detail = failure, detail
+        self.on_done(self)
+
+
+class Owner(Protocol):
+    def release(self, connection: "Connection") -> None: ...
+
+    def forget(self, connection: "Connection") -> None: ...
+
+
+class Connection:
+    def __init__(self, owner: Owner, link: _socket.socket, tls: Tls | None, max_reply_bytes: int) -> None:
+        self.number = next(connection_numbers)
+        self.exchange: Exchange | None = None
+        self.deadline = 0.0
+        self.idle_since = monotonic()
+        self.reusable = True
+        self.closed = False
+        self._owner, self._link, self._tls, self._limit = owner, link, tls, max_reply_bytes
+        self._reader: ReplyReader | None = None
+        self._unwritten = memoryview(b"")
+        self._writing: Any = None
+        # It watches an idle connection too, which is how a close by the peer is noticed.
+        self._reading = gevent.get_hub().loop.io(link.fileno(), _READ)
+        self._reading.start(self.read)
+
+    def write(self, exchange: Exchange) -> None:
+        data = exchange.request
+        try:
+            if self._tls:
+                data = self._tls.encrypt(data)
+            exchange.sent = sent = monotonic()
+            written = self._link.send(data)
+        except BlockingIOError:
+            written = 0
+        except OSError as error:
+            self.close()
+            exchange.end_unsent("lost", error.strerror or "")
+            return
+        self.exchange = exchange
+        self.deadline = sent + exchange.timeout
+        exchange.connection = self.number
+        if written < len(data):
+            self._unwritten = memoryview(data)[written:]
+            self._writing = gevent.get_hub().loop.io(self._link.fileno(), _WRITE)
+            self._writing.start(self._write_more)
+
+    def read(self) -> None:
+        """Take whatever has arrived, without blocking."""
+        try:
+            data = self._link.recv(_READ_BYTES)
+            if data and self._tls and not (data := self._tls.decrypt(data)) and not self._tls.ended:
+                return
+        except BlockingIOError:
+            return
+        except ssl.SSLError as error:
+            self.fail("tls", error.reason or "")
+            return
+        except OSError as error:
+            self.fail("cut-off" if self._reader else "lost", error.strerror or "")
+            return
+        exchange = self.exchange
+        if exchange is None:  # closed, or sent what nobody asked for
+            self.close()
+            return
+        if self._reader is None:
+            head, blank_line, body = data.partition(b"\r\n\r\n")
+            known = _known_heads.get(head)
+            if known and known[1] == len(body) <= self._limit and blank_line and not (self._tls and self._tls.ended):
+                exchange.done = self.idle_since = monotonic()
+                exchange.head = known[0]
+                exchange.body = body
+                self.exchange = None
+                if self.reusable and not self._writing:
+                    self._owner.release(self)
+                else:
+                    self.close()
+                exchange.on_done(exchange)
+                return
+        self._parse(exchange, data)
+
+    def fail(self, failure: str, detail: str) -> None:
+        """Close the connection and end its exchange, which keeps a reply that it already has."""
+        exchange, self.exchange = self.exchange, None
+        if exchange and not exchange.done:
+            exchange.done = monotonic()
+            exchange.head = self._reader.head if self._reader else NO_HEAD
+            exchange.failure, exchange.detail = failure, detail
+        self.close()
+        if exchange:
+            exchange.on_done(exchange)
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        self._reader = None
+        self._stop_writing()
+        self._reading.stop()
+        self._reading.close()
+        self._link.close()
+        self._owner.forget(self)
+
+    def _parse(self, exchange: Exchange, data: bytes) -> None:
+        first = self._reader is None
+        reader = self._reader = self._reader or ReplyReader(
+            self._limit, self._event if exchange.on_event else None, exchange.request.startswith(b"HEAD ")
+        )
+        ended = not data or bool(self._tls and self._tls.ended)
+        try:
+            reader.feed(data)
+            if ended and not reader.complete:
+                reader.end()
+        except WireError as error:
+            self.fail(error.code, error.detail)
+            return
+        if not reader.complete:
+            return
+        self.exchange = self._reader = None
+        self.idle_since = monotonic()
+        if not exchange.done:
+            exchange.done, exchange.head, exchange.body = self.idle_since, reader.head, reader.body
+            if reader.streamed and exchange.on_event and reader.head.status == 200:
+                exchange.failure, exchange.detail = "cut-off", "the event stream ended with no reply"
+        if self.reusable and reader.head.keep_alive and not (ended or reader.surplus or self._writing):
+            if first and not reader.streamed:
+                _remember(data, reader.head)
+            self._owner.release(self)
+        else:
+            self.close()
+        exchange.on_done(exchange)
+
+    def _event(self, data: bytes) -> None:
+        exchange = self.exchange
+        if exchange and self._reader and exchange.on_event and not exchange.done and exchange.on_event(exchange, data):
+            exchange.done, exchange.head, exchange.body = monotonic(), self._reader.head, data
+            # The end of the stream normally follows at once, and frees the connection for the next request.
+            self.deadline = exchange.done + _STREAM_END_WAIT
+
+    def _write_more(self) -> None:
+        try:
+            self._unwritten = self._unwritten[self._link.send(self._unwritten) :]
+        except BlockingIOError:
+            return
+        except OSError:  # an early reply may still be there to read
+            self._unwritten, self.reusable = memoryview(b""), False
+        if not self._unwritten:
+            self._stop_writing()
+
+    def _stop_writing(self) -> None:
+        if self._writing:
+            self._writing.stop()
+            self._writing.close()
+            self._writing = None
+
+
+def _remember(reply: bytes, head: Head) -> None:
+    text, _, body = reply.partition(b"\r\n\r\n")
+    if head.headers.get("content-length") == str(len(body)) and "content-encoding" not in head.headers:
+        if len(_known_heads) >= _MAX_KNOWN_HEADS:
+            _known_heads.clear()
+        _known_heads[text] = (head, len(body))

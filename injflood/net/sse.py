@@ -1,0 +1,43 @@
+"""Server-sent events, read as their bytes arrive."""
+
+_BOM = b"\xef\xbb\xbf"
+
+
+class EventReader:
+    """Holds no more than it was fed, so the caller bounds it."""
+
+    def __init__(self) -> None:
+        self._partial: list[bytes] = []
+        self._data: list[bytes] = []
+        self._is_message = True
+        self._after_cr = False
+        self._first_line = True
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        """The data of each `message` event that this chunk completes."""
+        if not chunk:
+            return []
+        if self._after_cr:  # a CRLF may be split between chunks
+            chunk = chunk.removeprefix(b"\n")
+        self._after_cr = chunk.endswith(b"\r")
+        lines = chunk.splitlines()
+        rest = lines.pop() if lines and not chunk.endswith((b"\r", b"\n")) else b""
+        if lines and self._partial:
+            lines[0] = b"".join([*self._partial, lines[0]])
+            self._partial.clear()
+        if rest:
+            self._partial.append(rest)
+        if lines and self._first_line:
+            lines[0], self._first_line = lines[0].removeprefix(_BOM), False
+        events = []
+        for line in lines:
+            name, _, value = line.partition(b":")
+            if name == b"data":
+                self._data.append(value.removeprefix(b" "))
+            elif name == b"event":
+                self._is_message = value.removeprefix(b" ") in (b"message", b"")
+            elif not line:
+                if self._is_message and any(self._data):
+                    events.append(b"\n".join(self._data))
+                self._data, self._is_message = [], True
+        return events

@@ -1,0 +1,223 @@
+"""Tell what a reply is: an answer, a refusal that the plan knows, or an error."""
+
+import math
+import re
+import time
+from collections.abc import Callable, Mapping
+from datetime import UTC
+from email.utils import parsedate_to_datetime
+from hashlib import blake2b
+from typing import Any
+from zlib import crc32
+
+import orjson
+
+from injflood.history import ANSWERED, BREAKER_OPEN, ERROR, REJECTED, UNKNOWN, UNSENT
+from injflood.history.marks import RECEIPT_DIGITS, RECEIPT_PREFIX
+from injflood.net.client import Exchange
+from injflood.net.sse import EventReader
+from injflood.plan import Refusal
+
+Reading = tuple[str, str, int, int, float | None, str]
+"""The last fields of a Record: outcome, code, receipt, answer, retry_after and detail."""
+
+ACCEPTED: Reading = (ANSWERED, "", 0, 0, None, "")
+"""Of a set-up request that went through."""
+
+_DETAIL_CHARS = 160
+_SCRUBBED_CHARS = 8192  # well past the detail, so that no secret is cut in two before it is found
+_MATCHED_CHARS = 65536
+_MAX_CACHED_DETAILS = 1024
+_HINT_KEYS = {"retry_after": 1.0, "retryAfter": 1.0, "retry_after_ms": 0.001, "retryAfterMs": 0.001}
+_RECEIPT = re.compile(rb"%b(\d{%d})" % (RECEIPT_PREFIX.encode(), RECEIPT_DIGITS))
+_MARKUP = re.compile(r"<[^<>]*>")
+_SORTED = orjson.OPT_SORT_KEYS
+
+
+def body_digest(params: Mapping[str, Any]) -> str:
+    """The same for every spelling of one request."""
+    meaning = {key: value for key, value in params.items() if key != "_meta"}
+    return blake2b(orjson.dumps(meaning, option=_SORTED), digest_size=6).hexdigest()
+
+
+def session_digest(session: str) -> str:
+    """A session id can be a credential, so a record holds only this."""
+    return blake2b(session.encode(), digest_size=4).hexdigest() if session else ""
+
+
+def parse(body: bytes) -> Any:
+    """The JSON value, or None."""
+    try:
+        return orjson.loads(body)
+    except ValueError:
+        return parse(body[3:].lstrip(b"\xef\xbb\xbf")) if body.startswith(b"\xef\xbb\xbf") else None
+
+
+def is_reply_to(message: Any, id: object) -> bool:
+    """An error may have no id, when the peer refused the request unread."""
+    if not isinstance(message, dict) or "method" in message:
+        return False
+    return message.get("id") == id or (message.get("id") is None and "error" in message)
+
+
+class Classifier:
+    def __init__(self, refusal: Refusal, scrub: Callable[[str], str]) -> None:
+        self._scrub = scrub
+        self._any_is_error = refusal.is_error
+        self._controls = [
+            (outcome, {str(code) for code in codes}, set(statuses), [text.casefold() for text in messages])
+            for outcome, codes, statuses, messages in (
+                (BREAKER_OPEN, refusal.breaker_codes, refusal.breaker_statuses, refusal.breaker_messages),
+                (REJECTED, refusal.codes, refusal.statuses, refusal.messages),
+            )
+        ]
+        self._details: dict[str, str] = {}
+
+    def message(self, message: Any, id: object = None) -> Reading:
+        """Read a parsed JSON-RPC reply. With `id`, a result must carry it."""
+        if type(message) is not dict:
+            return self.fault(ERROR, "malformed", "the reply is not a JSON-RPC message")
+        if message.get("error") is not None:
+            return self._refusal(200, {}, *_error_parts(message["error"]))
+        if id is not None and (message.get("id") != id or message["id"] is True):
+            return self.fault(ERROR, "wrong-id", f"the reply to request {id} has the id {message.get('id')!r:.40}")
+        return self.result(message.get("result"))
+
+    def result(self, result: Any) -> Reading:
+        """Read the result of a tool call or of a sampling request."""
+        if type(result) is not dict:
+            return self.fault(ERROR, "malformed", "the reply has neither a result nor an error")
+        if result.get("isError"):
+            return self._refusal(200, {}, "is-error", _result_text(result), result.get("structuredContent"))
+        kind = result.get("resultType", "complete")
+        content = result.get("content")
+        if "structuredContent" in result and result["structuredContent"] is not None:
+            content = [content, result["structuredContent"]]
+        if kind != "complete" or content is None:
+            if kind == "input_required":
+                return self.fault(ERROR, "input-required", "the target asks for input in place of an answer")
+            if kind == "task" or "task" in result:
+                return self.fault(ERROR, "task", "the target started a task in place of an answer")
+            return self.fault(ERROR, "malformed", "the result has no complete content")
+        try:
+            text = orjson.dumps(content, option=_SORTED)
+            if b'"_meta"' in text:
+                text = orjson.dumps(_without_meta(content), option=_SORTED)
+        except (TypeError, RecursionError):
+            return self.fault(ERROR, "malformed", "the content is nested too deeply")
+        receipt = _RECEIPT.search(text)
+        # 52 bits: enough for millions of answers, and exact in any reader of JSON.
+        checksum = crc32(text) << 20 | crc32(text[::-1]) >> 12
+        return (ANSWERED, "", int(receipt[1]) if receipt else 0, checksum, None, "")
+
+    def http(self, status: int, headers: Mapping[str, str], body: bytes, id: object = None) -> Reading:
+        """Read a whole HTTP reply. Header names are in lower case."""
+        message = parse(body)
+        if message is None and headers.get("content-type", "").startswith("text/event-stream"):
+            message = parse(b"".join(EventReader().feed(body)[-1:]))
+        if 300 <= status < 400:
+            return self.fault(ERROR, f"http-{status}", f"redirects to {headers.get('location', '').split('?')[0]}")
+        if type(message) is dict and message.get("error") is not None:
+            return self._refusal(status, headers, *_error_parts(message["error"]))
+        if 200 <= status < 300 and message is not None:
+            reading = self.message(message, id)
+            if reading[1] == "is-error" and reading[4] is None:
+                return (*reading[:4], _header_hint(headers), reading[5])
+            return reading
+        text = body[:_MATCHED_CHARS].decode(errors="replace")
+        if status == 200:
+            return self.fault(ERROR, "malformed", f"the reply is not JSON: {text}")
+        return self._refusal(status, headers, "", _MARKUP.sub(" ", text) if message is None else text, message)
+
+    def exchange(self, exchange: Exchange, id: object = None) -> Reading:
+        """Read an ended exchange, whether or not it has a reply."""
+        if exchange.failure:
+            return self.fault(UNKNOWN if exchange.connection else UNSENT, exchange.failure, exchange.detail)
+        return self.http(exchange.head.status, exchange.head.headers, exchange.body, id)
+
+    def fault(self, outcome: str, code: str, text: str = "") -> Reading:
+        return (outcome, code, 0, 0, None, self.detail(text))
+
+    def detail(self, text: str) -> str:
+        """One short printable line, without secrets."""
+        text = text[:_SCRUBBED_CHARS]
+        if (detail := self._details.get(text)) is None:
+            if len(self._details) >= _MAX_CACHED_DETAILS:
+                self._details.clear()
+            detail = " ".join(self._scrub(text).split())[:_DETAIL_CHARS]
+            if not detail.isprintable():
+                detail = "".join(char if char.isprintable() else "?" for char in detail)
+            self._details[text] = detail
+        return detail
+
+    def _refusal(self, status: int, headers: Mapping[str, str], code: str, text: str, data: Any) -> Reading:
+        outcome, code = self._match(status, code, text, data)
+        hint = _header_hint(headers) if "retry-after" in headers else None
+        return (outcome, code, 0, 0, _data_hint(data) if hint is None else hint, self.detail(text))
+
+    def _match(self, status: int, code: str, text: str, data: Any) -> tuple[str, str]:
+        fallback = code or ("malformed" if status == 200 else f"http-{status}")
+        for outcome, codes, statuses, messages in self._controls:
+            if code in codes:
+                return outcome, code
+            if status in statuses:
+                return outcome, f"http-{status}"
+            if messages:
+                words = f"{text} {data if isinstance(data, str) else ''}"[:_MATCHED_CHARS].casefold()
+                if any(message in words for message in messages):
+                    return outcome, fallback
+        return REJECTED if code == "is-error" and self._any_is_error else ERROR, fallback
+
+
+def _error_parts(error: Any) -> tuple[str, str, Any]:
+    """Code, text and data. A code is a number, so that a target cannot choose our metric labels freely."""
+    if not isinstance(error, dict):
+        return "", error if isinstance(error, str) else "", None
+    code, text = error.get("code"), error.get("message")
+    is_number = type(code) is int or (isinstance(code, str) and re.fullmatch(r"-?[0-9]{1,10}", code))
+    return str(code) if is_number else "", text if isinstance(text, str) else "", error.get("data")
+
+
+def _result_text(result: dict[str, Any]) -> str:
+    content = result.get("content")
+    blocks = content if isinstance(content, list) else [content]
+    texts = [block.get("text") if isinstance(block, dict) else block for block in blocks]
+    return " ".join(text for text in texts if isinstance(text, str))
+
+
+def _without_meta(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_meta(item) for key, item in value.items() if key != "_meta"}
+    return [_without_meta(item) for item in value] if isinstance(value, list) else value
+
+
+def _seconds(value: Any) -> float | None:
+    try:
+        seconds = float(value)
+    except (TypeError, ValueError):
+        return None
+    return seconds if 0 <= seconds < math.inf and not isinstance(value, bool) else None
+
+
+def _data_hint(data: Any) -> float | None:
+    if isinstance(data, dict):
+        for key, unit in _HINT_KEYS.items():
+            if key in data and (amount := _seconds(data[key])) is not None:
+                return amount * unit
+    return None
+
+
+def _header_hint(headers: Mapping[str, str]) -> float | None:
+    value = headers.get("retry-after", "")
+    if (seconds := _seconds(value)) is not None or (until := _date(value)) is None:
+        return seconds
+    # Against the target's own Date, since its clock may differ from ours.
+    return max(0.0, until - (_date(headers.get("date", "")) or time.time()))
+
+
+def _date(text: str) -> float | None:
+    try:
+        moment = parsedate_to_datetime(text)
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    except (ValueError, OverflowError):
+        return None
