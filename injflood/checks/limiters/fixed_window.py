@@ -110,9 +110,9 @@ def _dead_end(per: float, timeline: Timeline, crowd_ends: list[float], banned: l
             return []
         stuck = [(low, latest)]
         # No request falls between two windows, so the next one must not outlast the next crowd.
-        first = bisect_right(admitted.sent, low + TIE)
+        first = bisect_right(admitted.sent, high + TIE)
         if first < len(crowd_ends):
-            low = max(low, crowd_ends[first] - per - TIE)
+            latest = min(latest, crowd_ends[first] - per + TIE)
         for span in free.within(max(low, seen), latest):
             for start, end in requests.within(*span):
                 heappush(window_ends, (start + per, end + per))

@@ -93,5 +93,5 @@ State = TypeVar("State")
 
 
 class Step(Protocol[State]):
-    def __call__(self, policy: Policy, state: State, move: Move) -> Iterator[tuple[State, list[Gap]]]:
+    def __call__(self, policy: Policy, state: State, move: Move, /) -> Iterator[tuple[State, list[Gap]]]:
         """Each way in which the limiter can make this move, with what that way demands of the instants."""

@@ -119,7 +119,8 @@ class _Counter:
         requests = Spans.during(self.timeline.possible)
         first = requests.within(-math.inf, certain.done[0] + TIE)
         starts = [(low, high, FIRST) for low, high in first]
-        seen, clashes = [-math.inf] * 3, []
+        seen = [-math.inf] * 3
+        clashes: list[Clash] = []
         while starts:
             low, high, age = heappop(starts)
             if high <= seen[age]:
@@ -144,7 +145,8 @@ class _Counter:
     def on_the_clock(self) -> list[Clash]:
         """Halve the range of phases until one phase fits, or every range is ruled out."""
         per, first = self.policy.per, self.timeline.admitted.sent[0]
-        ranges, clashes = [(first - per, first)], []
+        ranges = [(first - per, first)]
+        clashes: list[Clash] = []
         for _ in range(PHASE_BUDGET):
             if not ranges:
                 return clashes
