@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import gevent
 from gevent import socket
-from gevent.pool import Group
+from gevent.pool import Pool
 from gevent.server import StreamServer
 
 from injflood.errors import TargetError
@@ -50,14 +50,14 @@ class Server:
         self._key = key
         self._max_body = max_body
         self._numbers = itertools.count(1)
-        self._greenlets = Group()
+        self._greenlets = Pool()
         self._acceptor: StreamServer | None = None
 
     def start(self) -> None:
         """Listen, and set `port` if it was 0. Raises TargetError."""
         listener = self._bind()
         self.port = listener.getsockname()[1]
-        self._acceptor = StreamServer(listener, self._serve, spawn=self._greenlets.spawn)
+        self._acceptor = StreamServer(listener, self._serve, spawn=self._greenlets)
         self._acceptor.start()
 
     def stop(self) -> None:
@@ -152,7 +152,7 @@ def _write(request: Request, response: Response) -> None:
 
 def _refuse(sock: socket.socket, refusal: BadRequest) -> None:
     body = f"{refusal}\n".encode()
-    with suppress(OSError), gevent.Timeout(_LINGER_SECONDS, False):
+    with suppress(OSError), gevent.Timeout(_LINGER_SECONDS, TimeoutError):
         sock.sendall(_head(Response(refusal.status, body), f"Content-Length: {len(body)}\r\n", False) + body)
         # Closing with unread bytes would reset the connection before the peer has read why.
         sock.shutdown(socket.SHUT_WR)

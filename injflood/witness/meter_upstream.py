@@ -56,7 +56,7 @@ class Upstream:
         return Response(reply.status_code, body, reply.headers.get("content-type", JSON), hints)
 
     def _request(self, call: OpenCall, headers: Mapping[str, str]) -> httpx.Request:
-        body = call.request | ({"model": self._model} if self._model else {})
+        body: Json = call.request | ({"model": self._model} if self._model else {})
         if call.vendor is OPENAI and body.get("stream"):
             body["stream_options"] = (body.get("stream_options") or {}) | {"include_usage": True}
         passed = {name: headers[name] for name in _PASSED_ON if name in headers and name not in self._http.headers}

@@ -116,7 +116,7 @@ class Anthropic:
         }
 
     def events(self, completion: Completion, request: Json) -> list[Json]:
-        opening = self.reply(completion._replace(output_tokens=0)) | {"content": [], "stop_reason": None}
+        opening: Json = self.reply(completion._replace(output_tokens=0)) | {"content": [], "stop_reason": None}
         return [
             {"type": "message_start", "message": opening},
             *text_block(0, completion.stamp, completion.rest),
