@@ -9,6 +9,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from heapq import heappop, heappush
 from itertools import pairwise
+from operator import itemgetter
 
 from . import search
 from .model import ADMITTED, REJECTED, TIE, Gap, Move, Policy, Row, Violation
@@ -18,8 +19,8 @@ from .windows import Clash, Spans, Window, enter, misfit
 
 __all__ = ["bound", "fits", "full_until", "memory", "most", "too_few"]
 
-# No window starts strictly between the two instants, because of this rejection or else of a crowd.
-Ban = tuple[float, float, Row | None]
+# No window starts strictly between the two instants, because of this rejection or of a crowd that ends then.
+Ban = tuple[float, float, Row | float]
 
 
 def step(policy: Policy, window: Window, move: Move) -> Iterator[tuple[Window, list[Gap]]]:
@@ -43,8 +44,12 @@ def bound(policy: Policy, timeline: Timeline) -> Violation | None:
     if found := overrun(admitted, policy.ceiling, per, spare=policy.ceiling):
         return found
     ends = admitted.crowd_ends(policy.ceiling + 1)
+    # A request on an edge can slip out of both its windows, but not out of the two together.
     bans: list[Ban] = [
-        (end - per, start, None) for start, end in zip(admitted.sent, ends, strict=False) if end - per < start
+        (end - span, start, end)
+        for span, crowds in ((per, ends), (2 * per, admitted.crowd_ends(2 * policy.ceiling + 1)))
+        for start, end in zip(admitted.sent, crowds, strict=False)
+        if end - span < start
     ]
     done, size = timeline.possible.done, policy.requests + timeline.own_slot
     bans += [
@@ -53,17 +58,17 @@ def bound(policy: Policy, timeline: Timeline) -> Violation | None:
         if reach >= size and done[reach - size] < op[0]
     ]
     bans.sort(key=SENT)
-    banned = [(low, high) for low, high in merged(ban[:2] for ban in bans) if high - low > 2 * TIE]
+    banned = [(low, high) for low, high in merged(map(itemgetter(0, 1), bans)) if high - low > 2 * TIE]
 
     dead_end: list[Span] = []
     if "first-request" in policy.aligns and not (dead_end := _dead_end(per, timeline, ends, banned)):
         return None
-    if "clock" in policy.aligns and not _cover(per, [(low, high, None) for low, high in banned]):
+    if "clock" in policy.aligns and not _cover(per, [(low, high, high) for low, high in banned]):
         return None
     proof = _cover(per, bans) if "clock" in policy.aligns else []
     for low, high in dead_end:
         proof += _widest(bans, low, high)
-    clashes = [Clash(low, high, op) if op else Clash(high, low + per) for low, high, op in proof]
+    clashes = [Clash(low, high, why) if isinstance(why, tuple) else Clash(high, why) for low, high, why in proof]
     return misfit(policy, timeline, clashes or [Clash(low, high + per) for low, high in dead_end or banned])
 
 
@@ -87,7 +92,7 @@ def _cover(per: float, bans: list[Ban]) -> list[Ban]:
     for ban in bans:
         low = (ban[0] + TIE) % per
         high = low + ban[1] - ban[0] - 2 * TIE
-        folded[low, high, None] = folded[low - per, high - per, None] = ban
+        folded[low, high, 0] = folded[low - per, high - per, 0] = ban
     chosen, covered = _widest(sorted(folded, key=SENT), 0, per), 0.0
     for low, high, _ in chosen:
         if low > covered:

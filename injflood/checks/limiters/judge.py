@@ -38,9 +38,13 @@ def check(policy: Policy, ops: Iterable[Row]) -> Violation | None:
     """None unless no choice of decision instants fits a limiter that was empty before the first op."""
     timeline = Timeline(policy, ops)
     found = _violation(policy, timeline)
-    if found is None or found.kind == "too-many" or not timeline.rejected:
+    if found is None or not timeline.rejected:
         return found
-    return _violation(policy, Timeline(policy, timeline.admitted.ops + timeline.maybe)) or found
+    if too_many := _violation(policy, Timeline(policy, timeline.admitted.ops + timeline.maybe)):
+        return too_many
+    if found.kind == "too-many" and not policy.charges_rejections:
+        return Violation("too-few", found.ids, f"{found.reason}, unless an earlier rejection was wrong")
+    return found
 
 
 def unexplained(policy: Policy, ops: Iterable[Row]) -> set[int]:

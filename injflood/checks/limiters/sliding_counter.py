@@ -81,7 +81,7 @@ class _Counter:
     """Tries window starts, a range at a time, against the least and the most that the count can be."""
 
     def __init__(self, policy: Policy, timeline: Timeline) -> None:
-        self.policy, self.timeline = policy, timeline
+        self.policy, self.timeline, self.ceiling = policy, timeline, policy.ceiling
         # The fewest slots taken before the k-th admission.
         self.before = list(range(len(timeline.admitted.ops)))
         if policy.charges_rejections:
@@ -89,10 +89,11 @@ class _Counter:
             self.before = list(map(add, self.before, charged))
         self.rejections = sorted(timeline.hardest.items(), key=lambda item: item[1][0])
         self.rejected_at = [op[0] for _, op in self.rejections]
+        self.busy = sorted(timeline.admitted.done + self.rejected_at)
 
-    def clash(self, low: float, high: float, age: int = ANY, stride: int = 1) -> Clash | None:
+    def clash(self, low: float, high: float, age: int, stride: int = 1) -> Clash | None:
         """Why no window can start in [low, high], from every `stride`-th request in it."""
-        timeline, per, limit = self.timeline, self.policy.per, self.policy.ceiling
+        timeline, per, limit = self.timeline, self.policy.per, self.ceiling
         low, high = low - TIE, high + TIE
         end, since = low + per, low if age == FIRST else low - per
 
@@ -145,14 +146,14 @@ class _Counter:
     def on_the_clock(self) -> list[Clash]:
         """Halve the range of phases until one phase fits, or every range is ruled out."""
         per, first = self.policy.per, self.timeline.admitted.sent[0]
-        ranges = [(first - per, first)]
+        ranges = [(first - quarter * per / 4, first - (quarter - 1) * per / 4) for quarter in range(1, 5)]
         clashes: list[Clash] = []
         for _ in range(PHASE_BUDGET):
             if not ranges:
                 return clashes
-            low, high = ranges.pop(0)
+            low, high = ranges.pop()
             middle = (low + high) / 2
-            if high - low < per / 2 and (clash := self._phase_clash(low, high)):
+            if clash := self._phase_clash(low, high):
                 clashes.append(clash)
             elif self._phase_clash(middle, middle):
                 ranges += [(low, middle), (middle, high)]
@@ -161,19 +162,15 @@ class _Counter:
         return []
 
     def _phase_clash(self, low: float, high: float) -> Clash | None:
-        per, admitted = self.policy.per, self.timeline.admitted.done
+        per = self.policy.per
         # A wide range blurs the count by this many slots, so looking at each request would gain nothing.
         stride = max(1, int(self.policy.requests * (high - low) / per / 2))
         number = 0
         while True:
-            if clash := self.clash(low + number * per, high + number * per, stride=stride):
-                return clash
-            end = low + (number + 1) * per
-            upcoming = [
-                instants[i]
-                for instants in (admitted, self.rejected_at)
-                if (i := bisect_left(instants, end)) < len(instants)
-            ]
-            if not upcoming:
+            upcoming = bisect_left(self.busy, low + number * per)
+            if upcoming == len(self.busy):
                 return None
-            number = max(number + 1, int((min(upcoming) - low) / per))
+            number = max(number, int((self.busy[upcoming] - low) / per))  # Skip the idle windows.
+            if clash := self.clash(low + number * per, high + number * per, ANY, stride):
+                return clash
+            number += 1

@@ -56,7 +56,8 @@ class Spans:
 
     @classmethod
     def during(cls, group: Group) -> "Spans":
-        return cls((start - TIE, end + TIE) for start, end in merged(op[:2] for op in group.ops))
+        spans = merged(zip(group.sent, group.done, strict=True))  # Sorted apart, the union is the same.
+        return cls((start - TIE, end + TIE) for start, end in spans)
 
     def within(self, low: float, high: float) -> Iterator[Span]:
         if low > high:

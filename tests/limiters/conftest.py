@@ -1,0 +1,9 @@
+import pytest
+
+from tests.limiters.targets import simulated_clock
+
+
+@pytest.fixture(autouse=True)
+def _simulated_clock():
+    with simulated_clock():
+        yield
