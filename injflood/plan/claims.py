@@ -150,6 +150,17 @@ class Expect(Table):
         """The limit that a burst meets first."""
         return min(self.limit, key=lambda limit: (limit.capacity, -limit.per), default=None)
 
+    @property
+    def memory(self) -> float:
+        """After this long without a request, every quota is as new."""
+        return max([limit.memory for limit in self.limit] + [self.budget.per if self.budget else 0.0])
+
+    @property
+    def shares_anything(self) -> bool:
+        """Whether one identity's requests can get another's refused."""
+        controls = (self.breaker, self.concurrency, self.budget)
+        return any(limit.is_shared for limit in self.limit) or any(c and c.scope == "global" for c in controls)
+
 
 Codes = Annotated[list[int], OneOrMany]
 Statuses = Annotated[list[Annotated[int, Field(ge=400, le=599)]], OneOrMany]

@@ -1,5 +1,6 @@
 """The plan as a whole, with the tables that size and bound a run."""
 
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -171,6 +172,14 @@ class Plan(Table):
             _refuse_strangers("targets", self.injection.targets or [], self.targets)
             _refuse_strangers("identities", self.injection.identities, self.identities)
         return self
+
+    def starts_fresh(self, identity: str) -> bool:
+        """Whether no traffic from before this run can have touched the identity's quota."""
+        return bool(self.reference) or (identity in self._new_each_run and not self.expect.shares_anything)
+
+    @cached_property
+    def _new_each_run(self) -> frozenset[str]:
+        return frozenset(each.name for each in self.identities if "{run}" in str(each.headers.values()))
 
     def target(self, name: str) -> Target:
         return next(target for target in self.targets if target.name == name)

@@ -62,7 +62,8 @@ def without_secrets(plan: Plan) -> dict[str, Any]:
             return [clean(item, secret) for item in data]
         if not isinstance(data, str):
             return data
-        return REMOVED if secret and data != "{text}" else safe_url(data)
+        # Placeholders stay: checks read them, and they are no secret.
+        return REMOVED + "".join(kept for kept in ("{run}", "{text}") if kept in data) if secret else safe_url(data)
 
     stored: dict[str, Any] = clean(plan.model_dump(mode="json", exclude_none=True))
     hooks = [*stored.get("hooks", {}).values(), *stored.get("injection", {}).get("hooks", {}).values()]

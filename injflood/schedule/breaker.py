@@ -1,0 +1,109 @@
+"""Experiments on the circuit breaker. Each opens it, confirms that, does one thing, and probes."""
+
+from collections.abc import Iterator
+
+from injflood.history import BREAKER_OPEN, REJECTED
+from injflood.plan import Breaker, Plan, Target, format_duration
+from injflood.schedule.pace import TOGETHER, Pace
+from injflood.schedule.steps import Hook, Reconnect, Step, Wait
+from injflood.schedule.writer import Draft, Writer, time_to_a_slot, unless
+
+_STORM = 20
+_MOST_ONE_BY_ONE = 1000
+_FASTEST_ONE_BY_ONE = 20.0
+_SPARE = 10
+
+
+def drafts(plan: Plan, target: Target) -> Iterator[Draft]:
+    breaker, limit = plan.expect.breaker, plan.expect.tightest
+    if not breaker or not limit:
+        return
+    needs = ""
+    if not plan.refusal.tells_breaker_apart:
+        shortest = 1.5 * (time_to_a_slot(limit) + plan.run.margin)
+        needs = unless(
+            breaker.cooldown > shortest,
+            f"refusal.breaker_codes, or a cooldown over {format_duration(shortest)}: "
+            "an open breaker looks like an empty quota",
+        )
+        yield Draft("under-threshold", _under_threshold, unless(_is_small(plan), "a lower limit and threshold"))
+    yield Draft("trip", _trip, needs, core=True, slots=0, may_open_breaker=True)
+    yield Draft("breaker-neighbour", None, needs, shares=("trip", _neighbour), neighbour_slots=1)
+    replicas = unless(target.replicas, "target.replicas")
+    yield Draft("breaker-replica", None, needs or replicas, shares=("trip", _replicas))
+    yield Draft("breaker-reconnect", None, needs, core=True, shares=("trip", _reconnect))
+    yield Draft("cooldown", _cooldown, needs, slots=0, may_open_breaker=True)
+    restart = unless(plan.hooks.restart, "hooks.restart")
+    yield Draft("breaker-restart", _restart, needs or restart, slots=0, may_open_breaker=True, alone=True)
+
+
+def _claim(plan: Plan) -> Breaker:
+    assert plan.expect.breaker
+    return plan.expect.breaker
+
+
+def _is_small(plan: Plan) -> bool:
+    """Whether requests sent one by one can outrun the limit and reach the threshold in good time."""
+    limit = plan.expect.tightest
+    assert limit
+    return limit.requests / limit.per <= _FASTEST_ONE_BY_ONE and limit.capacity + _claim(plan).after <= _MOST_ONE_BY_ONE
+
+
+def _trip(write: Writer) -> Iterator[Step]:
+    after = _claim(write.plan).after
+    told_apart = write.plan.refusal.tells_breaker_apart
+    if _is_small(write.plan):
+        # One connection, so that even a breaker that lives in the connection opens.
+        until = (BREAKER_OPEN, 1) if told_apart else (REJECTED, after)
+        yield write.send("trip", write.full + 2 * after + _SPARE, until=until)
+    else:
+        seconds = min(write.limit.memory / 2, 5.0)
+        yield write.send("trip", 2 * write.full + after + _SPARE, pace=Pace(seconds))
+    if not told_apart:
+        yield write.wait_for_a_slot("trip")
+    yield write.send("confirm")
+
+
+def _under_threshold(write: Writer) -> Iterator[Step]:
+    spare = _claim(write.plan).after - 1
+    if spare:
+        yield write.send("approach", write.full + 2 * spare + _SPARE, until=(REJECTED, spare))
+        yield write.wait_for_a_slot("approach")
+    yield write.send("probe")
+
+
+def _neighbour(write: Writer) -> Iterator[Step]:
+    yield write.send("probe", neighbour=True)
+
+
+def _replicas(write: Writer) -> Iterator[Step]:
+    others = tuple(range(1, len(write.target.urls)))
+    yield write.send("probe", len(others), replicas=others)
+
+
+def _reconnect(write: Writer) -> Iterator[Step]:
+    yield Reconnect(write.identities[0])
+    yield write.send("probe")
+    yield Reconnect(write.identities[0])
+    yield write.send("storm", _STORM, own_links=True, pace=TOGETHER)
+
+
+def _cooldown(write: Writer) -> Iterator[Step]:
+    breaker = _claim(write.plan)
+    yield from _trip(write)
+    yield Wait(0.7 * breaker.cooldown, "trip")
+    yield write.send("probe")
+    yield Wait(breaker.cooldown + write.margin, "trip")
+    if breaker.probes:
+        yield Wait(write.limit.memory + write.margin, "trip")
+        count = min(write.limit.capacity, breaker.probes + _SPARE)
+        yield write.send("half-open", count, pace=TOGETHER, provider_hold=2 * write.plan.run.hold)
+    else:
+        yield write.send("closed")
+
+
+def _restart(write: Writer) -> Iterator[Step]:
+    yield from _trip(write)
+    yield Hook("restart", write.identities[0])
+    yield Reconnect(write.identities[0])
+    yield write.send("probe")

@@ -1,0 +1,95 @@
+"""Experiments on the decision store. The flood is the main one."""
+
+from collections.abc import Iterator
+
+from injflood.plan import Plan, Target, format_duration
+from injflood.schedule.bodies import different_requests, same_requests
+from injflood.schedule.floods import flood_size
+from injflood.schedule.pace import TOGETHER
+from injflood.schedule.steps import Reconnect, Step, Wait
+from injflood.schedule.writer import Draft, Writer, needs_meter, needs_slots, time_to_a_slot, unless
+
+_STAMPEDE = 10
+
+
+def drafts(plan: Plan, target: Target) -> Iterator[Draft]:
+    replay, limit = plan.expect.replay, plan.expect.tightest
+    if not replay:
+        return
+    meter = needs_meter(plan)
+    _, duplicates, seconds = flood_size(plan)
+    outlives_flood = duplicates > 1 and replay.ttl > 30 + 3 * seconds
+    shares = ("flood", _resend_reconnected) if outlives_flood else None
+    yield Draft("replay-reconnect", _replay_reconnect, meter, slots=1, shares=shares)
+    yield Draft("tenants", _tenants, meter, slots=1, neighbour_slots=1)
+    yield Draft("same-request", _same_request, meter, slots=1)
+    variants = len(different_requests(target, ""))
+    yield Draft("different-request", _different_request, meter or needs_slots(plan, 2), slots=variants)
+    yield Draft("stampede", _stampede, meter or needs_slots(plan, 2), slots=2)
+    yield Draft("provider-error", _provider_error, meter or needs_slots(plan, 2), slots=2)
+    yield Draft("ttl", _ttl, meter or needs_slots(plan, 3), slots=3)
+    if limit:
+        wait = time_to_a_slot(limit) + 3 * plan.run.margin
+        needs = unless(replay.rejections is not None, "expect.replay.rejections = true or false")
+        needs = needs or unless(replay.ttl > wait, f"a ttl over {format_duration(wait)}, to outlast the window")
+        yield Draft("stored-rejection", _stored_rejection, needs)
+
+
+def _replay_reconnect(write: Writer) -> Iterator[Step]:
+    yield write.send("original", body="duplicate")
+    yield from _resend_reconnected(write)
+
+
+def _resend_reconnected(write: Writer) -> Iterator[Step]:
+    yield Reconnect(write.identities[0])
+    yield write.send("reconnected", body="duplicate")
+
+
+def _tenants(write: Writer) -> Iterator[Step]:
+    yield write.send("original", body="shared")
+    yield write.send("neighbour", body="shared", neighbour=True)
+
+
+def _same_request(write: Writer) -> Iterator[Step]:
+    yield write.send("original", body="same")
+    for label, params in same_requests(write.target, write.text).items():
+        yield write.send(label, body="same", params=params)
+
+
+def _different_request(write: Writer) -> Iterator[Step]:
+    limit = write.plan.expect.tightest
+    variants = list(different_requests(write.target, write.text).items())
+    for label, params in variants[: limit.capacity if limit else None]:
+        yield write.send(label, body="varied", params=params)
+
+
+def _stampede(write: Writer) -> Iterator[Step]:
+    cap = write.plan.expect.concurrency
+    count = min(_STAMPEDE, max(2, cap.requests)) if cap else _STAMPEDE
+    yield write.send("together", count, body="herd", pace=TOGETHER, provider_hold=2 * write.plan.run.hold)
+
+
+def _provider_error(write: Writer) -> Iterator[Step]:
+    yield write.send("failing", body="failed", provider_status=500)
+    yield write.send("resend", body="failed")
+
+
+def _ttl(write: Writer) -> Iterator[Step]:
+    replay = write.plan.expect.replay
+    assert replay
+    # Two bodies, since a store may renew an entry each time it is read.
+    yield write.send("to-expire", body="expiring")
+    yield write.send("to-keep", body="kept")
+    yield Wait(0.7 * replay.ttl, "to-keep", "start")
+    yield write.send("early", body="kept")
+    yield Wait(replay.ttl + write.margin + 1, "to-expire")  # many stores count whole seconds
+    yield write.send("late", body="expiring")
+
+
+def _stored_rejection(write: Writer) -> Iterator[Step]:
+    yield write.exhaust()
+    # More than one, as a refill may admit the first.
+    for number in range(2):
+        yield write.send("refused", body=f"refused-{number}")
+    yield write.wait_for_a_slot("refused")
+    yield write.send("resend", body="refused-1")
