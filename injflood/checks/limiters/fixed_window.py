@@ -19,7 +19,7 @@ from .windows import Clash, Spans, Window, enter, misfit
 
 __all__ = ["bound", "fits", "full_until", "memory", "most", "too_few"]
 
-# No window starts strictly between the two instants, because of this rejection or of a crowd that ends then.
+# No window starts between the two instants, because of this rejection or of a crowd that ends then.
 Ban = tuple[float, float, Row | float]
 
 
@@ -46,19 +46,19 @@ def bound(policy: Policy, timeline: Timeline) -> Violation | None:
     ends = admitted.crowd_ends(policy.ceiling + 1)
     # A request on an edge can slip out of both its windows, but not out of the two together.
     bans: list[Ban] = [
-        (end - span, start, end)
+        (end - span + TIE, start - TIE, end)
         for span, crowds in ((per, ends), (2 * per, admitted.crowd_ends(2 * policy.ceiling + 1)))
         for start, end in zip(admitted.sent, crowds, strict=False)
-        if end - span < start
+        if start - (end - span) > 2 * TIE
     ]
     done, size = timeline.possible.done, policy.requests + timeline.own_slot
     bans += [
-        (done[reach - size], op[0], op)
+        (done[reach - size] + TIE, op[0] - TIE, op)
         for reach, op in timeline.hardest.items()
-        if reach >= size and done[reach - size] < op[0]
+        if reach >= size and op[0] - done[reach - size] > 2 * TIE
     ]
     bans.sort(key=SENT)
-    banned = [(low, high) for low, high in merged(map(itemgetter(0, 1), bans)) if high - low > 2 * TIE]
+    banned = list(merged(map(itemgetter(0, 1), bans)))
 
     dead_end: list[Span] = []
     if "first-request" in policy.aligns and not (dead_end := _dead_end(per, timeline, ends, banned)):
@@ -68,7 +68,9 @@ def bound(policy: Policy, timeline: Timeline) -> Violation | None:
     proof = _cover(per, bans) if "clock" in policy.aligns else []
     for low, high in dead_end:
         proof += _widest(bans, low, high)
-    clashes = [Clash(low, high, why) if isinstance(why, tuple) else Clash(high, why) for low, high, why in proof]
+    clashes = [
+        Clash(low - 2 * TIE, high, why) if isinstance(why, tuple) else Clash(high, why) for low, high, why in proof
+    ]
     return misfit(policy, timeline, clashes or [Clash(low, high + per) for low, high in dead_end or banned])
 
 
@@ -90,8 +92,8 @@ def _cover(per: float, bans: list[Ban]) -> list[Ban]:
     """Bans that between them rule out every phase of the clock; none if a phase is left."""
     folded: dict[Ban, Ban] = {}
     for ban in bans:
-        low = (ban[0] + TIE) % per
-        high = low + ban[1] - ban[0] - 2 * TIE
+        low = ban[0] % per
+        high = low + (ban[1] - ban[0])
         folded[low, high, 0] = folded[low - per, high - per, 0] = ban
     chosen, covered = _widest(sorted(folded, key=SENT), 0, per), 0.0
     for low, high, _ in chosen:
@@ -105,7 +107,7 @@ def _dead_end(per: float, timeline: Timeline, crowd_ends: list[float], banned: l
     """Follow windows that each start at a request. Where the last one would have to start, if it cannot."""
     admitted, requests = timeline.admitted, Spans.during(timeline.possible)
     edges = [(-math.inf, -math.inf), *banned, (math.inf, math.inf)]
-    free = Spans((before[1] - TIE, after[0] + TIE) for before, after in pairwise(edges))
+    free = Spans((before[1], after[0]) for before, after in pairwise(edges))
     window_ends, seen = [(-math.inf, -math.inf)], -math.inf
     stuck: list[Span] = []
     while window_ends:
