@@ -18,11 +18,30 @@ from injflood.net.connection import Connection, Exchange
 from injflood.net.endpoint import Endpoint
 from injflood.net.framing import WireError
 
-__all__ = ["Client", "Endpoint", "Exchange", "Pool"]
+__all__ = ["MAX_WAITING", "Client", "Endpoint", "Exchange", "Pool", "wait_for"]
 
 MAX_WAITING = 20_000
 _SWEEP_EVERY = 0.02
 _RECHECK_AFTER = 0.05  # of idleness, in case the loop has not run since the peer closed
+
+
+def wait_for(
+    start: Callable[[Exchange], None],
+    abort: Callable[[Callable[[Exchange], bool]], None],
+    request: bytes,
+    timeout: float,
+    on_event: Callable[[Exchange, bytes], bool] | None,
+) -> Exchange:
+    """Block this greenlet until the exchange has ended. Killing the greenlet ends it too."""
+    ended = Event()
+    exchange = Exchange(request, timeout, lambda _: ended.set(), on_event)
+    start(exchange)
+    try:
+        ended.wait()
+    finally:
+        if not ended.is_set():
+            abort(lambda other: other is exchange)
+    return exchange
 
 
 class Client:
@@ -139,16 +158,7 @@ class Pool:
     def fetch(
         self, request: bytes, timeout: float, on_event: Callable[[Exchange, bytes], bool] | None = None
     ) -> Exchange:
-        """Block this greenlet until the exchange has ended. Killing the greenlet ends it too."""
-        ended = Event()
-        exchange = Exchange(request, timeout, lambda _: ended.set(), on_event)
-        self.start(exchange)
-        try:
-            ended.wait()
-        finally:
-            if not ended.is_set():
-                self._client.abort(lambda other: other is exchange)
-        return exchange
+        return wait_for(self.start, self._client.abort, request, timeout, on_event)
 
     def reset(self) -> None:
         """No connection that exists now carries another request."""
@@ -220,7 +230,7 @@ class Pool:
                 link, tls = self.endpoint.dial(client.patience)
             finally:
                 self._dialling -= 1
-                client.dials.discard(gevent.getcurrent())  # type: ignore[arg-type]
+                client.dials.discard(gevent.getcurrent())
         except WireError as error:
             self.size -= 1
             client.free_slots += 1

@@ -1,0 +1,18 @@
+"""Speak one channel, and turn each reply into a history record."""
+
+from injflood.wire.channel import Batch, Channel, Context, Emit, Peer, Sender
+
+__all__ = ["Batch", "Channel", "Context", "Emit", "Peer", "Sender", "open_channel"]
+
+
+def open_channel(context: Context) -> Channel:
+    """Nothing is sent until its preflight or its first sender."""
+    if context.target.channel == "sampling":
+        from injflood.wire.sampling import SamplingChannel
+
+        channel: Channel = SamplingChannel(context)
+        channel.context = context
+        return channel
+    from injflood.wire.caller import CallerChannel
+
+    return CallerChannel(context)

@@ -66,6 +66,8 @@ class Sender(Protocol):
 
 
 class Channel(Protocol):
+    context: Context
+
     def preflight(self, identity: str) -> Peer:
         """Find the era and check what can be checked without a call. Raises TargetError."""
 

@@ -1,0 +1,123 @@
+"""Start each request of a step when it is due, whatever became of the last."""
+
+from collections.abc import Iterator
+from itertools import repeat
+from time import monotonic
+
+import gevent
+
+from injflood.history import CALL, UNSENT, Record, Row
+from injflood.schedule.pace import Pace
+from injflood.schedule.steps import Send
+from injflood.wire.channel import Batch, Channel, Context, Emit, Sender
+from injflood.wire.replies import body_digest
+
+GIVE_UP_AFTER = 5.0
+"""A request this late is not sent, so a run ends however far the generator falls behind."""
+_IN_A_ROW = 64  # requests between turns of the event loop, which reads the replies
+_ONE_TURN = 1e-9  # sleep(0) would not poll the sockets
+_OUTCOME = Record._fields.index("outcome")
+
+_Request = tuple[int, int, str, int]
+"""Id, tag, identity and replica."""
+
+
+def prepare(send: Send, experiment: str, channel: Channel) -> None:
+    """Set the step's sessions up ahead, so that this does not count as lag."""
+    channel.sender(_batch(send, experiment), lambda row: None).drain()
+
+
+def play(
+    send: Send,
+    experiment: str,
+    channel: Channel,
+    emit: Emit,
+    *,
+    start: float,
+    epoch: float,
+    first: int = 0,
+    stride: int = 1,
+) -> None:
+    """Send requests `first`, `first + stride` and so on, and block until each has its record."""
+    if first >= send.count:
+        return
+    watched, enough = send.until or ("", 1)
+    seen = 0
+
+    def count_and_emit(row: Row) -> None:
+        nonlocal seen
+        seen += row[_OUTCOME] == watched
+        emit(row)
+
+    batch, requests = _batch(send, experiment), _requests(send, range(first, send.count, stride))
+    sender = channel.sender(batch, emit if send.pace else count_and_emit)
+    try:
+        if send.pace:
+            late = _LateRecorder(channel.context, batch, emit)
+            _open_loop(sender, zip(requests, _times(send.pace, send.count, start, first, stride), strict=True), late)
+        else:
+            _sleep_until(start, epoch)
+            for number, request in enumerate(requests, 1):
+                sender.send(*request, monotonic() - epoch)
+                sender.drain()
+                if seen >= enough:
+                    break
+                if number % _IN_A_ROW == 0:  # requests that fail at once never block
+                    gevent.sleep(_ONE_TURN)
+        sender.drain()
+    except BaseException:
+        sender.abandon()
+        raise
+
+
+class _LateRecorder:
+    def __init__(self, context: Context, batch: Batch, emit: Emit) -> None:
+        self.epoch = context.epoch
+        self._step = (context.target.name, batch.experiment, batch.step)
+        self._worker, self._body, self._emit = context.worker, body_digest(batch.params), emit
+
+    def record(self, id: int, tag: int, identity: str, replica: int, due: float, now: float) -> None:
+        who = (id, *self._step, identity, CALL, self._worker, replica, 0, "", self._body, tag)
+        self._emit((*who, due, now, now, UNSENT, "generator-late", 0, 0, None, ""))
+
+
+def _open_loop(sender: Sender, timed: Iterator[tuple[_Request, float]], late: _LateRecorder) -> None:
+    send, epoch = sender.send, late.epoch
+    now, in_a_row = monotonic() - epoch, 0
+    for (id, tag, identity, replica), due in timed:
+        in_a_row += 1
+        if due > now or in_a_row > _IN_A_ROW:
+            # The loop's timers tick in milliseconds, so all that fall due within one go out together.
+            now, in_a_row = _sleep_until(due, epoch), 1
+        if now - due > GIVE_UP_AFTER:
+            late.record(id, tag, identity, replica, due, now)
+        else:
+            send(id, tag, identity, replica, due)
+
+
+def _sleep_until(due: float, epoch: float) -> float:
+    """Gives the event loop at least one turn. Returns the time."""
+    while True:
+        gevent.sleep(max(due - (monotonic() - epoch), _ONE_TURN))
+        if (now := monotonic() - epoch) >= due:
+            return now
+
+
+def _times(pace: Pace, count: int, start: float, first: int, stride: int) -> Iterator[float]:
+    return map(float(start).__add__, pace.offsets(count, first, stride))
+
+
+def _requests(send: Send, indexes: range) -> Iterator[_Request]:
+    """The usual cases cost no Python call for a request."""
+    replicas = send.replicas
+    return zip(
+        map(send.first_id.__add__, indexes),
+        map(send.tag if send.repeats else send.first_tag.__add__, indexes),
+        map(send.identity, indexes) if len(send.identities) > 1 else repeat(send.identities[0]),
+        (replicas[index % len(replicas)] for index in indexes) if len(replicas) > 1 else repeat(replicas[0]),
+        strict=False,
+    )
+
+
+def _batch(send: Send, experiment: str) -> Batch:
+    return Batch(experiment, send.label, send.params, send.identities, send.replicas, send.own_links, send.cancel_after)

@@ -1,0 +1,79 @@
+"""The two channels on which we call the target: tools and sampling-http."""
+
+from collections.abc import Iterable
+from typing import Any
+from weakref import WeakSet
+
+from injflood.wire.auth import Credentials
+from injflood.wire.channel import Batch, Context, Emit, Peer
+from injflood.wire.messages import MODERN, PLAIN
+from injflood.wire.preflight import Preflight
+from injflood.wire.replies import Classifier
+from injflood.wire.sender import CallSender
+from injflood.wire.session import Wiring
+from injflood.wire.sessions import Sessions
+from injflood.wire.stdio import StdioTransport
+from injflood.wire.transport import HttpTransport, Transport
+
+_GOODBYE_WAIT = 3.0
+
+
+class CallerChannel:
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        target = context.target
+        credentials = Credentials(context, self._forget)
+        transport: Transport = (
+            StdioTransport(context, self._process_ended) if target.command else HttpTransport(context, credentials)
+        )
+        self._wiring = Wiring(context, Classifier(context.plan.refusal, context.scrub), credentials, transport)
+        self._sessions = Sessions(self._wiring)
+        self._sessions.era = PLAIN if target.channel == "sampling-http" else "" if target.era == "auto" else target.era
+        self._schemas: dict[str, Any] = {}
+        self._senders: WeakSet[CallSender] = WeakSet()
+
+    def preflight(self, identity: str) -> Peer:
+        self._sessions.end({identity}, _GOODBYE_WAIT)
+        preflight = Preflight(self._wiring, identity)
+        try:
+            peer = preflight.run()
+        finally:
+            if preflight.session and (preflight.session.greeting or preflight.session.era == MODERN):
+                self._sessions.keep(preflight.session)
+        self.adopt(peer)
+        return peer
+
+    def adopt(self, peer: Peer) -> None:
+        self._sessions.era = peer.era
+        self._schemas = {tool["name"]: tool.get("inputSchema") for tool in peer.tools}
+
+    def sender(self, batch: Batch, emit: Emit) -> CallSender:
+        if not self._sessions.era:
+            raise RuntimeError("The era is not known yet: call preflight or adopt first.")
+        sender = CallSender(self._wiring, self._sessions, batch, emit, self._schemas.get(batch.params.get("name", "")))
+        self._senders.add(sender)
+        return sender
+
+    def reconnect(self, identities: Iterable[str]) -> None:
+        names = set(identities)
+        self._sessions.end(names, self.context.target.timeout)
+        for identity in names:
+            self._forget(identity)
+            self._wiring.transport.disconnect(identity)
+
+    def close(self) -> None:
+        try:
+            for sender in list(self._senders):
+                sender.abandon()
+            self._sessions.end(None, _GOODBYE_WAIT)
+        finally:
+            self._wiring.transport.close()
+            self._wiring.credentials.close()
+
+    def _forget(self, identity: str) -> None:
+        for sender in self._senders:
+            sender.forget(identity)
+
+    def _process_ended(self, identity: str) -> None:
+        self._sessions.forget((identity, 0))
+        self._forget(identity)

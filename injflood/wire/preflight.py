@@ -1,0 +1,175 @@
+"""Find a target's era and tools with the fewest requests, or say clearly why no flood can start."""
+
+from difflib import get_close_matches
+from typing import Any
+
+import gevent
+
+from injflood.errors import TargetError
+from injflood.history import REFUSED
+from injflood.net.framing import WireError
+from injflood.plan import Target
+from injflood.wire.auth import endpoint_for
+from injflood.wire.channel import Peer
+from injflood.wire.messages import LEGACY, MODERN, PLAIN, SERVER_INFO_KEY
+from injflood.wire.session import Said, Session, Stage, Wiring
+
+_CONNECT_WAIT = 4.0
+_REPLY_WAIT = 8.0
+_MAX_PAGES = 100
+_TOOLS_NAMED = 10
+_GATEWAY_FAULTS = (502, 503, 504)
+_DENIED = (401, 403)
+_FIXES = {
+    "tls": "If it has a private CA, set target.tls.ca; if it wants a client certificate, target.tls.cert and key.",
+    "proxy": "Check target.proxy, and that the proxy allows this host and port.",
+    "too-large": "Check target.url, or raise target.max_reply_bytes.",
+    "malformed": "Check the scheme and port of target.url.",
+}
+
+
+class Preflight:
+    def __init__(self, wiring: Wiring, identity: str) -> None:
+        self._wiring, self._identity = wiring, identity
+        self._target = wiring.context.target
+        self._link = wiring.transport.link(identity, 0)
+        self.session: Session | None = None
+        """The one that was opened, which the first calls can use."""
+
+    def run(self) -> Peer:
+        if not self._target.command:
+            dials = [gevent.spawn(self._reach, replica) for replica in range(len(self._target.urls))]
+            for error in filter(None, [dial.get() for dial in dials]):
+                raise error
+        if self._target.channel == "sampling-http":
+            return self._ping()
+        session, first_page = self._find_era()
+        meta = first_page.result.get("_meta")
+        info = session.greeting.get("serverInfo") or (meta.get(SERVER_INFO_KEY) if isinstance(meta, dict) else None)
+        name = f"{info.get('name', '')} {info.get('version', '')}" if isinstance(info, dict) else ""
+        peer = Peer(session.era, self._wiring.classifier.detail(name), self._tools(session, first_page))
+        if self._target.tool is not None:
+            self._check_call(peer, "target", self._target.tool, self._target.arguments)
+        if other := self._target.other_tool:
+            self._check_call(peer, "target.other_tool", other.tool, other.arguments)
+        session.timeout = self._target.timeout
+        return peer
+
+    def _reach(self, replica: int) -> TargetError | None:
+        """A connection with no request on it, which costs no quota."""
+        try:
+            endpoint = endpoint_for(self._target, self._target.urls[replica])
+            endpoint.dial(min(self._target.timeout, _CONNECT_WAIT))[0].close()
+        except WireError as error:
+            return self._no_reply(error.code, error.detail, replica)
+        return None
+
+    def _begin(self, era: str) -> Session:
+        self.session = Session(self._wiring, self._identity, 0, era, Stage())
+        if not self._target.command:  # a process may be slow to start
+            self.session.timeout = min(self._target.timeout, _REPLY_WAIT)
+        return self.session
+
+    def _ping(self) -> Peer:
+        """Any reply of the service's own will do: it need not know the method."""
+        said = self._begin(PLAIN).ask(self._link, "ping", {})
+        self._check_let_in(said)
+        status = said.exchange.head.status
+        is_json = said.exchange.body.lstrip().startswith(b"{")
+        if not ("jsonrpc" in said.message or status in (400, 422, 500, 501) or (status == 200 and is_json)):
+            raise self._not_mcp(said, "a JSON-RPC service")
+        return Peer(PLAIN, self._wiring.classifier.detail(said.exchange.head.headers.get("server", "")))
+
+    def _find_era(self) -> tuple[Session, Said]:
+        """tools/list is the probe, as it is needed anyway. Only 2026-07-28 gives it a resultType."""
+        era, probe = self._target.era, None
+        if era != LEGACY:
+            modern = self._begin(MODERN)
+            probe = modern.ask(self._link, "tools/list", {})
+            self._check_let_in(probe)
+            if era == MODERN or "resultType" in probe.result:
+                return modern, probe
+        legacy = self._begin(LEGACY)
+        said = legacy.initialize(self._link)
+        self._check_let_in(said)
+        if said.accepted and "protocolVersion" in legacy.greeting:
+            return legacy, legacy.ask(self._link, "tools/list", {})
+        if probe and "tools" in probe.result:
+            return self._begin(MODERN), probe
+        raise self._not_mcp(said, "an MCP server")
+
+    def _tools(self, session: Session, page: Said) -> list[dict[str, Any]]:
+        tools: list[dict[str, Any]] = []
+        wanted = _wanted_tools(self._target)
+        for _ in range(_MAX_PAGES):
+            self._check_let_in(page)
+            if not isinstance(listed := page.result.get("tools"), list):
+                raise self._not_mcp(page, f"an MCP server with tools, in the era {session.era}")
+            tools += [tool for tool in listed if isinstance(tool, dict) and isinstance(tool.get("name"), str)]
+            cursor = page.result.get("nextCursor")
+            if not (cursor and isinstance(cursor, str)) or (wanted and wanted <= {tool["name"] for tool in tools}):
+                return tools
+            page = session.ask(self._link, "tools/list", {"cursor": cursor})
+        raise self._error(f"lists its tools on more than {_MAX_PAGES} pages. Check its nextCursor.")
+
+    def _check_call(self, peer: Peer, key: str, name: str, arguments: dict[str, Any]) -> None:
+        show = self._wiring.classifier.detail
+        tools = {tool["name"]: tool for tool in peer.tools}
+        if name not in tools:
+            nearest = get_close_matches(name, tools, 1)
+            offer = f"Did you mean {show(nearest[0])!r}?" if nearest else f"It has {_some(list(map(show, tools)))}."
+            raise self._error(f"has no tool {name!r}. {offer} Correct {key}.tool.")
+        schema = tools[name].get("inputSchema")
+        required = schema.get("required") if isinstance(schema, dict) else None
+        required = required if isinstance(required, list) else []
+        if missing := [show(each) for each in required if isinstance(each, str) and each not in arguments]:
+            raise self._error(f"needs the argument {_some(missing)} for {name!r}. Add it to {key}.arguments.")
+
+    def _check_let_in(self, said: Said) -> None:
+        """Raise for the replies that say nothing of the era."""
+        outcome, code, _, _, hint, detail = said.reading
+        status = said.exchange.head.status
+        if said.exchange.failure:
+            raise self._no_reply(code, detail, 0)
+        if outcome in REFUSED:
+            wait = f"Wait {hint:g} s" if hint else "Wait for its window to pass"
+            raise self._error(f"is already refusing {self._identity!r} ({_why(said)}). {wait}, or use a new identity.")
+        if status in _DENIED:
+            fix = "Check the identity's headers or oauth table."
+            raise self._error(f"does not let {self._identity!r} in: HTTP {status} ({detail or 'no reason'}). {fix}")
+        if status == 407:
+            raise self._error("is behind a proxy that wants a login (HTTP 407). Put user:password@ in target.proxy.")
+        if status == 400 and "certificate" in detail.lower():
+            raise self._no_reply("tls", detail, 0)
+        if 300 <= status < 400:
+            raise self._error(f"{detail} (HTTP {status}), and redirects are never followed. Put that in target.url.")
+        if status in _GATEWAY_FAULTS:
+            fix = f"Start what is behind it; if that is how it limits, add {status} to refusal.statuses and wait."
+            raise self._error(f"is not serving ({_why(said)}). {fix}")
+
+    def _no_reply(self, code: str, detail: str, replica: int) -> TargetError:
+        key = "target.command" if self._target.command else "target.replicas" if replica else "target.url"
+        fault = "failed the TLS handshake" if code == "tls" else "gave no reply"
+        fault = "cannot be reached" if code in ("unreachable", "connect-timeout", "proxy") else fault
+        fix = _FIXES.get(code, f"Check that it is running, and check {key}.")
+        return self._error(f"{fault} ({self._wiring.classifier.detail(detail) or code}). {fix}", replica)
+
+    def _not_mcp(self, said: Said, kind: str) -> TargetError:
+        key = "target.command" if self._target.command else "the path in target.url"
+        return self._error(f"does not answer as {kind} ({_why(said)}). Check {key}.")
+
+    def _error(self, text: str, replica: int = 0) -> TargetError:
+        return TargetError(f"{self._wiring.transport.address(replica)} {text}")
+
+
+def _wanted_tools(target: Target) -> set[str]:
+    return {name for name in (target.tool, target.other_tool and target.other_tool.tool) if name}
+
+
+def _why(said: Said) -> str:
+    return ": ".join(filter(None, (said.reading[1], said.reading[5]))) or "its result lacks the required fields"
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - _TOOLS_NAMED} more" if len(names) > _TOOLS_NAMED else ""
+    return ", ".join(map(repr, names[:_TOOLS_NAMED])) + more or "none"

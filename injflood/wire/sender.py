@@ -1,0 +1,221 @@
+"""Send the calls of one batch and record each. `send` and `_replied` are the flood's hot path."""
+
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+import gevent
+import orjson
+from gevent.event import Event
+
+from injflood.history import CALL, CANCELLED, UNKNOWN, UNSENT
+from injflood.history.marks import TAG_SLOT, tag_prefix, tag_text
+from injflood.net.client import MAX_WAITING, Exchange
+from injflood.plan.secrets import map_text
+from injflood.wire import messages
+from injflood.wire.channel import Batch, Emit
+from injflood.wire.messages import ID_HEADER, LEGACY, MODERN, PLAIN
+from injflood.wire.replies import Reading, body_digest, parse
+from injflood.wire.session import Session, Stage, Wiring
+from injflood.wire.sessions import Key, Sessions
+from injflood.wire.transport import Link
+
+_OPENING = b'{"jsonrpc":"2.0","id":'
+_ABANDONED: Reading = (UNSENT, "abandoned", 0, 0, None, "")
+_QUEUE_FULL: Reading = (UNSENT, "queue-full", 0, 0, None, "too many requests wait for a session")
+
+
+class Lane:
+    """What the calls of one identity to one replica share. `head` is empty where it cannot be encoded ahead."""
+
+    __slots__ = ("head", "link", "on_end", "session")
+
+    def __init__(self, session: Session, link: Link, head: bytes) -> None:
+        self.session, self.link, self.head = session, link, head
+        self.on_end: Callable[[], None] | None = None
+
+
+class CallSender:
+    def __init__(self, wiring: Wiring, sessions: Sessions, batch: Batch, emit: Emit, schema: Any) -> None:
+        context = wiring.context
+        self._wiring, self._sessions, self._batch, self._emit, self._schema = wiring, sessions, batch, emit, schema
+        self._target, self._worker, self._epoch = context.target.name, context.worker, context.epoch
+        self._stage = Stage(batch.experiment, batch.step)
+        self._shared = len(batch.identities) > 1
+        self._method = "sampling/createMessage" if sessions.era == PLAIN else "tools/call"
+        self._digest = body_digest(batch.params)
+        after_id = messages.encode(sessions.era, self._method, batch.params, 0)[len(_OPENING) + 1 :]
+        *before_tags, last = after_id.split(TAG_SLOT.encode())
+        prefix = orjson.dumps(tag_prefix(context.run))[1:-1]
+        self._around_tags = [*(part + prefix for part in before_tags), last]
+        self._mirrors_tag = self._mirrored(1) != self._mirrored(2)
+        self._cancels = batch.cancel_after is not None and batch.cancel_after < context.target.timeout
+        self._timeout = batch.cancel_after or 0.0 if self._cancels else context.target.timeout
+        self._read = wiring.classifier.message
+        self._lanes: dict[Key, Lane] = {}
+        self._open = 0
+        self._drained = Event()
+        self._tasks: set[gevent.Greenlet[Any, Any]] = set()
+        self._unstarted: dict[int, tuple[int, int, str, int, float]] = {}
+        if not batch.own_links:
+            keys = ((identity, replica) for identity in batch.identities for replica in batch.replicas)
+            sessions.open_all(keys, self._stage, self._shared)
+
+    def send(self, id: int, tag: int, identity: str, replica: int, intended: float, lane: Lane | None = None) -> None:
+        lane = lane or self._lanes.get((identity, replica)) or self._find_lane(id, tag, identity, replica, intended)
+        if lane is None:
+            return
+        body = b'{"jsonrpc":"2.0","id":%d%b' % (id, (b"%d" % tag).join(self._around_tags))
+        if lane.head:
+            request = b"%b%d\r\nContent-Length: %d\r\n\r\n%b" % (lane.head, id, len(body), body)
+        else:
+            request = lane.session.frame(self._mirrored(tag) | {ID_HEADER: str(id)}, self._method, body)
+        self._open += 1
+        lane.link.start(Exchange(request, self._timeout, self._replied, self._heard, (id, tag, intended, lane)))
+
+    def drain(self) -> None:
+        while self._open or self._tasks:
+            self._drained.clear()
+            self._drained.wait()
+
+    def abandon(self) -> None:
+        unstarted, self._unstarted = self._unstarted, {}
+        for call in unstarted.values():
+            self._unsent(*call, _ABANDONED)
+        self._wiring.transport.abort(lambda exchange: exchange.on_done == self._replied)
+        gevent.killall(list(self._tasks), block=False)
+
+    def forget(self, identity: str) -> None:
+        """Its headers, session or connections have changed."""
+        for replica in self._batch.replicas:
+            self._lanes.pop((identity, replica), None)
+
+    def _replied(self, exchange: Exchange) -> None:
+        id, tag, intended, lane = exchange.note
+        head, batch, session, epoch = exchange.head, self._batch, lane.session, self._epoch
+        if head.status == 200 and not exchange.failure and "retry-after" not in head.headers:
+            try:
+                reading = self._read(orjson.loads(exchange.body), id)
+            except ValueError:
+                reading = self._read_other(exchange, id, lane)
+        else:
+            reading = self._read_other(exchange, id, lane)
+        try:
+            if batch.on_reply and not exchange.failure:
+                message = parse(exchange.body)
+                batch.on_reply(id, exchange.body.decode(errors="replace") if message is None else message)
+        finally:
+            self._open -= 1
+            if not self._open:
+                self._drained.set()
+            if lane.on_end:
+                lane.on_end()
+            self._emit(
+                (  # noqa: RUF005 (adding tuples is faster than unpacking one)
+                    id,
+                    self._target,
+                    batch.experiment,
+                    batch.step,
+                    session.identity,
+                    CALL,
+                    self._worker,
+                    session.replica,
+                    exchange.connection,
+                    session.digest,
+                    self._digest,
+                    tag,
+                    intended,
+                    exchange.sent - epoch,
+                    exchange.done - epoch,
+                )
+                + reading
+            )
+
+    def _read_other(self, exchange: Exchange, id: int, lane: Lane) -> Reading:
+        session = lane.session
+        reading = self._wiring.classifier.exchange(exchange, id)
+        if self._cancels and reading[:2] == (UNKNOWN, "timeout"):
+            # The stream is closed, which over HTTP in 2026-07-28 is all that it takes.
+            if session.era == LEGACY or self._wiring.context.target.command:
+                lane.on_end, on_end = None, lane.on_end
+                self._spawn(self._cancel, id, lane, on_end)
+            return (CANCELLED, "", 0, 0, None, "")
+        if exchange.head.status == 404 and session.digest:
+            self._sessions.forget(session)
+            self.forget(session.identity)
+        return reading
+
+    def _cancel(self, id: int, lane: Lane, then: Callable[[], None] | None) -> None:
+        side = self._wiring.transport.side_link(lane.link, lane.session.replica)
+        lane.session.tell(side, "notifications/cancelled", {"requestId": id})
+        if then:
+            then()
+
+    def _heard(self, exchange: Exchange, event: bytes) -> bool:
+        id, _, _, lane = exchange.note
+        return bool(lane.session.hear(lane.link, id, event))
+
+    def _mirrored(self, tag: int) -> dict[str, str]:
+        if self._sessions.era != MODERN:
+            return {}
+        mark = tag_text(self._wiring.context.run, tag)
+        params = map_text(self._batch.params, lambda text: text.replace(TAG_SLOT, mark))
+        return messages.call_headers(params, self._schema)
+
+    def _lane(self, session: Session, link: Link) -> Lane:
+        if self._mirrors_tag:
+            return Lane(session, link, b"")
+        headers = session.headers(self._method) | self._mirrored(0)
+        head = self._wiring.transport.head(session.identity, session.replica, headers)
+        return Lane(session, link, head and b"%b%b: " % (head, ID_HEADER.encode()))
+
+    def _find_lane(self, id: int, tag: int, identity: str, replica: int, intended: float) -> Lane | None:
+        """None if the call is taken care of: it is recorded as unsent, or will go once it has a session."""
+        key, call = (identity, replica), (id, tag, identity, replica, intended)
+        found = None if self._batch.own_links else self._sessions.find(key, self._stage, self._shared)
+        if isinstance(found, Session):
+            self._lanes[key] = self._lane(found, self._wiring.transport.link(*key, self._shared))
+            return self._lanes[key]
+        if found or len(self._tasks) >= MAX_WAITING:
+            self._unsent(*call, found or _QUEUE_FULL)
+        else:
+            self._unstarted[id] = call
+            self._spawn(self._send_alone if self._batch.own_links else self._send_after_setup, id, key)
+        return None
+
+    def _send_after_setup(self, id: int, key: Key) -> None:
+        self._sessions.open(key, self._stage, self._shared)
+        if call := self._unstarted.pop(id, None):
+            self.send(*call)
+
+    def _send_alone(self, id: int, key: Key) -> None:
+        link = self._wiring.transport.new_link(key[1])
+        session = Session(self._wiring, *key, self._sessions.era, self._stage)
+        try:
+            failure = session.open(link)
+            call = self._unstarted.pop(id, None)
+            if call and failure:
+                self._unsent(*call, failure)
+            elif call:
+                lane, ended = self._lane(session, link), Event()
+                lane.on_end = ended.set
+                self.send(*call, lane)
+                ended.wait()
+                session.end(link)
+        finally:
+            link.reset()
+
+    def _unsent(self, id: int, tag: int, identity: str, replica: int, intended: float, why: Reading) -> None:
+        now = monotonic() - self._epoch
+        who = (id, self._target, *self._stage, identity, CALL, self._worker, replica)
+        self._emit((*who, 0, "", self._digest, tag, intended, now, now, *why))
+
+    def _spawn(self, action: Callable[..., None], *arguments: Any) -> None:
+        task = gevent.spawn(action, *arguments)
+        self._tasks.add(task)
+        task.rawlink(self._task_ended)
+
+    def _task_ended(self, task: "gevent.Greenlet[Any, Any]") -> None:
+        self._tasks.discard(task)
+        if not self._tasks:
+            self._drained.set()

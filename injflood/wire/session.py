@@ -1,0 +1,147 @@
+"""One identity's standing with one replica, and the set-up requests that it takes. Each of them is recorded."""
+
+import itertools
+import re
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from injflood.errors import TargetError
+from injflood.history import ANSWERED, UNSENT
+from injflood.net.client import Exchange
+from injflood.wire import messages
+from injflood.wire.auth import Credentials
+from injflood.wire.channel import Context
+from injflood.wire.messages import ID_HEADER, LEGACY, MODERN
+from injflood.wire.replies import ACCEPTED, Classifier, Reading, is_reply_to, parse, session_digest
+from injflood.wire.transport import Link, Transport
+
+_MAX_OPEN_RESPONSES = 256
+_VISIBLE = re.compile(r"[!-~]{1,4096}")
+_setup_ids = itertools.count(2_000_000_000)  # above every call's, and within 32 bits
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """What all the sessions of a channel share."""
+
+    context: Context
+    classifier: Classifier
+    credentials: Credentials
+    transport: Transport
+
+
+class Stage(NamedTuple):
+    """What a set-up request is recorded under."""
+
+    experiment: str = ""
+    step: str = ""
+
+
+class Said(NamedTuple):
+    """The target's side of a set-up request."""
+
+    reading: Reading
+    exchange: Exchange
+    message: dict[str, Any]
+
+    @property
+    def accepted(self) -> bool:
+        return self.reading[0] == ANSWERED
+
+    @property
+    def result(self) -> dict[str, Any]:
+        return self.message["result"] if self.accepted and self.message else {}
+
+
+class Session:
+    """Only the legacy era has one on the wire. In the others this holds no state."""
+
+    def __init__(self, wiring: Wiring, identity: str, replica: int, era: str, stage: Stage) -> None:
+        self.identity, self.replica, self.era, self.stage = identity, replica, era, stage
+        self.timeout = wiring.context.target.timeout
+        self.digest = ""
+        self.greeting: dict[str, Any] = {}
+        """The result of initialize."""
+        self._wiring = wiring
+        self._headers = {"MCP-Protocol-Version": MODERN} if era == MODERN else {}
+        self._open_responses = 0
+
+    def headers(self, method: str) -> dict[str, str]:
+        return self._headers | {"Mcp-Method": method} if self.era == MODERN and method else self._headers
+
+    def open(self, link: Link) -> Reading | None:
+        """Returns why calls cannot follow, if they cannot."""
+        try:
+            self._wiring.credentials.headers(self.identity)
+        except TargetError as error:
+            return self._wiring.classifier.fault(UNSENT, "setup-oauth", str(error))
+        if self.era == LEGACY:
+            said = self.initialize(link)
+        elif self._wiring.context.target.command:
+            # Any reply shows that the process has started, which must not count as a call's latency.
+            said = self.ask(link, "server/discover", {})
+            if not said.exchange.failure:
+                return None
+        else:
+            return None
+        _, code, _, _, hint, detail = said.reading
+        return None if said.accepted else (UNSENT, f"setup-{code}", 0, 0, hint, detail)
+
+    def initialize(self, link: Link) -> Said:
+        said = self.ask(link, "initialize", messages.INITIALIZE)
+        return self.tell(link, "notifications/initialized", {}) if said.accepted else said
+
+    def end(self, link: Link) -> None:
+        if self.digest:
+            self._record("DELETE", None, link.fetch(self.frame({}, "", b""), self.timeout))
+
+    def ask(self, link: Link, method: str, params: dict[str, Any]) -> Said:
+        id = next(_setup_ids)
+        request = self.frame({ID_HEADER: str(id)}, method, messages.encode(self.era, method, params, id))
+        return self._record(method, id, link.fetch(request, self.timeout, lambda _, data: self.hear(link, id, data)))
+
+    def tell(self, link: Link, method: str, params: dict[str, Any]) -> Said:
+        request = self.frame({}, method, messages.encode(self.era, method, params))
+        return self._record(method, None, link.fetch(request, self.timeout))
+
+    def hear(self, link: Link, id: int, event: bytes) -> bool:
+        """Whether an event is the reply to request `id`. A request of the server's is answered. Never blocks."""
+        message = parse(event)
+        if messages.is_request(message) and self._open_responses < _MAX_OPEN_RESPONSES:
+            self._open_responses += 1
+            response = self.frame({}, "", messages.response_to(message))
+            side = self._wiring.transport.side_link(link, self.replica)
+            side.start(Exchange(response, self.timeout, self._responded))
+        return is_reply_to(message, id)
+
+    def frame(self, headers: dict[str, str], method: str, body: bytes) -> bytes:
+        return self._wiring.transport.frame(self.identity, self.replica, self.headers(method) | headers, body)
+
+    def _responded(self, exchange: Exchange) -> None:
+        self._open_responses -= 1
+        self._record("response", None, exchange)
+
+    def _record(self, method: str, id: int | None, exchange: Exchange) -> Said:
+        message = parse(exchange.body)
+        message = message if isinstance(message, dict) else {}
+        has_result = message.get("id") == id and isinstance(message.get("result"), dict)
+        whole = not exchange.failure and 200 <= exchange.head.status < 300 and message.get("error") is None
+        if whole and (has_result or id is None):
+            said = Said(ACCEPTED, exchange, message if has_result else {})
+            if method == "initialize":
+                self._adopt(said)
+        else:
+            said = Said(self._wiring.classifier.exchange(exchange, id), exchange, message)
+        context = self._wiring.context
+        sent, done = exchange.sent - context.epoch, exchange.done - context.epoch
+        who = (0, context.target.name, *self.stage, self.identity, method, context.worker, self.replica)
+        context.emit_setup((*who, exchange.connection, self.digest, "", 0, sent, sent, done, *said.reading))
+        return said
+
+    def _adopt(self, said: Said) -> None:
+        self.greeting = said.result
+        version = str(said.result.get("protocolVersion", messages.LEGACY_VERSION))
+        self._headers = {"MCP-Protocol-Version": version if _VISIBLE.fullmatch(version) else messages.LEGACY_VERSION}
+        if _VISIBLE.fullmatch(id := said.exchange.head.headers.get("mcp-session-id", "")):
+            self._headers["Mcp-Session-Id"] = id
+            self.digest = session_digest(id)

@@ -1,0 +1,103 @@
+"""The sessions that a channel keeps from one batch to the next."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import gevent
+from gevent.event import Event
+
+from injflood.wire.replies import Reading
+from injflood.wire.session import Session, Stage, Wiring
+
+T = TypeVar("T")
+Key = tuple[str, int]
+"""An identity and a replica."""
+
+_AT_ONCE = 32
+_NO_REPLY = {f"setup-{code}" for code in ("timeout", "connect-timeout", "queue-timeout", "unreachable", "oauth")}
+
+
+class Sessions:
+    def __init__(self, wiring: Wiring) -> None:
+        self.era = ""
+        self._wiring = wiring
+        self._open: dict[Key, tuple[Session, bool]] = {}
+        """With whether it last used the shared pool."""
+        self._opening: dict[Key, Event] = {}
+        self._failed: dict[Key, tuple[Stage, Reading]] = {}
+
+    def find(self, key: Key, stage: Stage, shared: bool) -> Session | Reading | None:
+        """The session, or why this step has none, or None if nobody has tried yet. Never blocks."""
+        if key in self._open:
+            session = self._open[key][0]
+            session.stage = stage
+            self._open[key] = (session, shared)
+            return session
+        failed_in, failure = self._failed.get(key, (None, None))
+        return failure if failed_in == stage else None
+
+    def open(self, key: Key, stage: Stage, shared: bool) -> Session | Reading:
+        """One try for each step: a set-up request is no more retried than a call is."""
+        while key in self._opening:
+            self._opening[key].wait()
+        if found := self.find(key, stage, shared):
+            return found
+        self._opening[key] = Event()
+        try:
+            session = Session(self._wiring, *key, self.era, stage)
+            if failure := session.open(self._wiring.transport.link(*key, shared)):
+                self._failed[key] = (stage, failure)
+                return failure
+            self.keep(session, shared)
+            return session
+        finally:
+            self._opening.pop(key).set()
+
+    def open_all(self, keys: Iterable[Key], stage: Stage, shared: bool) -> None:
+        unanswered: dict[int, list[Reading]] = {}
+
+        def open_one(key: Key) -> None:
+            in_a_row = unanswered.setdefault(key[1], [])
+            if len(in_a_row) >= _AT_ONCE:  # thousands of timeouts would take hours
+                self._failed[key] = (stage, in_a_row[-1])
+            elif isinstance(found := self.open(key, stage, shared), tuple) and found[1] in _NO_REPLY:
+                in_a_row.append(found)
+            else:
+                in_a_row.clear()
+
+        _each(open_one, [key for key in keys if not self.find(key, stage, shared)])
+
+    def keep(self, session: Session, shared: bool = False) -> None:
+        self._open[session.identity, session.replica] = (session, shared)
+
+    def forget(self, session_or_key: Session | Key) -> None:
+        """The target has ended it."""
+        if not isinstance(session_or_key, Session):
+            self._open.pop(session_or_key, None)
+        elif self._open.get(key := (session_or_key.identity, session_or_key.replica), (None,))[0] is session_or_key:
+            del self._open[key]
+
+    def end(self, identities: set[str] | None, within: float) -> None:
+        """Those of the identities, or all."""
+        ending = [self._open.pop(key) for key in list(self._open) if identities is None or key[0] in identities]
+        self._failed = {key: why for key, why in self._failed.items() if identities and key[0] not in identities}
+
+        def end_one(kept: tuple[Session, bool]) -> None:
+            session, shared = kept
+            session.end(self._wiring.transport.link(session.identity, session.replica, shared))
+
+        _each(end_one, [kept for kept in ending if kept[0].digest], within)
+
+
+def _each(action: Callable[[T], None], items: list[T], within: float | None = None) -> None:
+    left = iter(items)
+
+    def work() -> None:
+        for item in left:
+            action(item)
+
+    workers: list[Any] = [gevent.spawn(work) for _ in items[:_AT_ONCE]]
+    try:
+        gevent.joinall(workers, within, raise_error=True)
+    finally:
+        gevent.killall(workers)

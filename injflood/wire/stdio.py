@@ -1,0 +1,217 @@
+"""Reach a server that runs as our child. Nothing on stdio names a caller, so each identity has its own process."""
+
+import contextlib
+import os
+import signal
+from collections.abc import Callable, Mapping
+from time import monotonic
+from typing import Any
+
+import gevent
+from gevent import subprocess
+from gevent.queue import Queue
+
+from injflood.net.client import MAX_WAITING, Exchange, wait_for
+from injflood.net.connection import connection_numbers
+from injflood.net.framing import Head
+from injflood.plan import resolve
+from injflood.wire.channel import Context
+from injflood.wire.messages import is_request, response_to
+from injflood.wire.replies import parse
+from injflood.wire.transport import Link
+
+MAX_PROCESSES = 64
+_SWEEP_EVERY = 0.02
+_EXIT_WAIT = 1.0
+_KEPT_STDERR_BYTES = 2000
+_REPLY, _WRITTEN = Head(200, {}), Head(202, {})
+
+
+class StdioTransport:
+    """`on_exit` is told an identity whose process has ended, and its session with it."""
+
+    def __init__(self, context: Context, on_exit: Callable[[str], None]) -> None:
+        self._context, self._on_exit = context, on_exit
+        self._own: dict[str, Server] = {}
+        self._running: set[Server] = set()
+
+    def address(self, replica: int) -> str:
+        return f"The command {self._context.scrub((self._context.target.command or [''])[0])!r}"
+
+    def link(self, identity: str, replica: int, shared: bool = False) -> "Server":
+        if identity not in self._own or self._own[identity].failure:
+            self._own[identity] = Server(self._context, self._running, lambda: self._on_exit(identity))
+        return self._own[identity]
+
+    def new_link(self, replica: int) -> "Server":
+        return Server(self._context, self._running, lambda: None)
+
+    def side_link(self, link: Link, replica: int) -> Link:
+        return link
+
+    def head(self, identity: str, replica: int, headers: Mapping[str, str]) -> bytes:
+        return b""
+
+    def frame(self, identity: str, replica: int, headers: Mapping[str, str], body: bytes) -> bytes:
+        return body + b"\n"
+
+    def abort(self, chosen: Callable[[Exchange], bool]) -> None:
+        for server in list(self._running):
+            server.abort(chosen, "abandoned")
+
+    def disconnect(self, identity: str) -> None:
+        if server := self._own.pop(identity, None):
+            server.reset()
+
+    def close(self) -> None:
+        gevent.joinall([gevent.spawn(server.reset) for server in list(self._running)])
+
+
+class Server:
+    """One process, which starts with the first message to it."""
+
+    def __init__(self, context: Context, running: "set[Server]", on_exit: Callable[[], None]) -> None:
+        self.failure: tuple[str, str] | None = None
+        self._target, self._running, self._on_exit = context.target, running, on_exit
+        self._number = next(connection_numbers)
+        self._open: dict[Exchange, None] = {}
+        self._by_id: dict[object, Exchange] = {}
+        self._outbox: Queue[Exchange] = Queue()
+        self._stderr = b""
+        self._process: Any = None
+        self._tasks: list[gevent.Greenlet[Any, Any]] = []
+
+    def start(self, exchange: Exchange) -> None:
+        if not self._tasks and not self.failure:
+            if len(self._running) >= min(MAX_PROCESSES, self._target.max_connections):
+                self.failure = ("too-many-processes", "each identity of a stdio server takes a process")
+            else:
+                self._running.add(self)
+                self._tasks = [gevent.spawn(self._write), gevent.spawn(self._sweep)]
+        if self.failure:
+            exchange.end_unsent(*self.failure)
+        elif max(len(self._open), len(self._outbox)) >= MAX_WAITING:
+            exchange.end_unsent("queue-full", "the server does not keep up")
+        else:
+            exchange.sent = monotonic()
+            self._open[exchange] = None
+            self._outbox.put(exchange)
+
+    def fetch(
+        self, request: bytes, timeout: float, on_event: Callable[[Exchange, bytes], bool] | None = None
+    ) -> Exchange:
+        return wait_for(self.start, lambda chosen: self.abort(chosen, "abandoned"), request, timeout, None)
+
+    def abort(self, chosen: Callable[[Exchange], bool], failure: str, detail: str = "") -> None:
+        for exchange in [exchange for exchange in self._open if chosen(exchange)]:
+            exchange.failure, exchange.detail = failure, detail
+            self._end(exchange)
+
+    def reset(self) -> None:
+        """Block until the process has gone, so that its successor never meets it."""
+        self._fail("lost", "the server was stopped")
+        gevent.killall([task for task in self._tasks if task is not gevent.getcurrent()])
+        process, self._process = self._process, None
+        try:
+            if process:
+                _stop(process)
+        finally:
+            self._running.discard(self)
+
+    def _fail(self, failure: str, detail: str) -> None:
+        if not self.failure:
+            self.failure = (failure, detail)
+            self._on_exit()
+            self.abort(lambda exchange: True, failure, detail)
+
+    def _end(self, exchange: Exchange) -> None:
+        if exchange in self._open:
+            del self._open[exchange]
+            exchange.done = monotonic()
+            exchange.on_done(exchange)
+
+    def _write(self) -> None:
+        pipe = subprocess.PIPE
+        try:
+            self._process = process = subprocess.Popen(
+                resolve(self._target.command or []),
+                stdin=pipe,
+                stdout=pipe,
+                stderr=pipe,
+                env=os.environ | resolve(self._target.env),
+                start_new_session=True,  # so that a launcher's children end with it
+            )
+        except (OSError, ValueError) as error:
+            self._fail("unreachable", getattr(error, "strerror", None) or str(error))
+            self.reset()
+            return
+        complaints = gevent.spawn(self._keep_stderr, process.stderr)
+        self._tasks += [complaints, gevent.spawn(self._read, process.stdout, complaints)]
+        with contextlib.suppress(OSError):  # the reader reports the exit
+            while True:
+                self._write_one(self._outbox.get(), process.stdin)
+
+    def _write_one(self, exchange: Exchange, stdin: Any) -> None:
+        if exchange not in self._open:
+            return
+        message = parse(exchange.request)
+        if is_request(message):
+            self._by_id[message["id"]] = exchange
+        exchange.connection, exchange.sent = self._number, monotonic()
+        stdin.write(exchange.request)
+        stdin.flush()
+        if not is_request(message):
+            exchange.head = _WRITTEN
+            self._end(exchange)
+
+    def _read(self, stdout: Any, complaints: "gevent.Greenlet[Any, Any]") -> None:
+        limit = self._target.max_reply_bytes
+        while (line := stdout.readline(limit + 1)) and len(line) <= limit:
+            message = parse(line)
+            if is_request(message):
+                self.start(Exchange(response_to(message) + b"\n", self._target.timeout, lambda _: None))
+            elif isinstance(message, dict) and isinstance(id := message.get("id"), int) and id in self._by_id:
+                exchange = self._by_id.pop(id)
+                exchange.head, exchange.body = _REPLY, line
+                self._end(exchange)
+                continue
+            gevent.sleep(1e-6)  # endless chatter must not hold up the clock
+        if line:
+            self._fail("too-large", f"a line is over max_reply_bytes ({limit})")
+        else:
+            complaints.join(0.2)
+            last_words = self._stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            self._fail("lost", f"it exited: {last_words}" if last_words else "it exited")
+        self.reset()
+
+    def _keep_stderr(self, stderr: Any) -> None:
+        while chunk := stderr.read1(65536):
+            self._stderr = (self._stderr + chunk)[-_KEPT_STDERR_BYTES:]
+            gevent.sleep(1e-6)
+
+    def _sweep(self) -> None:
+        while True:
+            gevent.sleep(_SWEEP_EVERY)
+            self.abort(self._is_overdue, "timeout", "no reply in time")
+            if len(self._by_id) > 2 * len(self._open):
+                self._by_id = {id: exchange for id, exchange in self._by_id.items() if exchange in self._open}
+
+    def _is_overdue(self, exchange: Exchange) -> bool:
+        return monotonic() - exchange.sent > (exchange.timeout if exchange.connection else self._target.timeout)
+
+
+def _stop(process: Any) -> None:
+    """Close its input, as the protocol asks, and then insist."""
+    try:
+        with contextlib.suppress(OSError), gevent.Timeout(_EXIT_WAIT, TimeoutError):
+            process.stdin.close()
+            process.wait()
+        if process.poll() is None:
+            process.terminate()
+            with contextlib.suppress(TimeoutError), gevent.Timeout(_EXIT_WAIT, TimeoutError):
+                process.wait()
+    finally:
+        with contextlib.suppress(OSError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.stdout.close()
+        process.stderr.close()
