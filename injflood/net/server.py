@@ -7,7 +7,6 @@ Each connection has a greenlet, so a handler may block on anything of gevent's.
 """
 
 import errno
-import itertools
 import logging
 from collections.abc import Callable, Generator, Mapping
 from contextlib import suppress
@@ -43,13 +42,24 @@ Handler = Callable[[Request], Response | None]
 
 
 class Server:
-    def __init__(self, listen: tuple[str, int], handler: Handler, *, key: str, max_body: int = 4 * 1024 * 1024) -> None:
-        """`key` is the plan key that sets `listen`, for the error when it cannot be used."""
+    def __init__(
+        self,
+        listen: tuple[str, int],
+        handler: Handler,
+        *,
+        key: str,
+        max_body: int = 4 * 1024 * 1024,
+        on_too_large: Callable[[Request], None] = lambda request: None,
+    ) -> None:
+        """`key` is the plan key that sets `listen`, for the error when it cannot be used.
+
+        A body over `max_body` gets 413, after `on_too_large` has seen its start.
+        """
         self.host, self.port = listen
         self._handler = handler
         self._key = key
         self._max_body = max_body
-        self._numbers = itertools.count(1)
+        self._on_too_large = on_too_large
         self._greenlets = Pool()
         self._acceptor: StreamServer | None = None
 
@@ -96,7 +106,7 @@ class Server:
         return listener
 
     def _serve(self, sock: socket.socket, address: Any) -> None:
-        connection = Connection(sock, next(self._numbers), address[0])
+        connection = Connection(sock, address[0])
         reader = RequestReader(connection, self._max_body)
         try:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -106,6 +116,8 @@ class Server:
                 if not request.keep_alive:
                     return
         except BadRequest as refusal:
+            if refusal.too_large:
+                self._on_too_large(refusal.too_large)
             _refuse(sock, refusal)
         except OSError:
             return

@@ -9,6 +9,8 @@ import gevent
 import httptools
 from gevent import socket
 
+from injflood.net.connection import connection_numbers
+
 MAX_HEAD_BYTES = 64 * 1024
 READ_BYTES = 64 * 1024
 
@@ -16,10 +18,9 @@ READ_BYTES = 64 * 1024
 class Connection:
     """One accepted socket."""
 
-    def __init__(self, sock: socket.socket, number: int, peer: str) -> None:
+    def __init__(self, sock: socket.socket, peer: str) -> None:
         self.socket = sock
-        self.number = number
-        """Counts from 1 within its server."""
+        self.number = next(connection_numbers)
         self.peer = peer
         self._watcher: Any = None
 
@@ -67,9 +68,11 @@ class Request:
 
 
 class BadRequest(Exception):
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, too_large: Request | None = None) -> None:
         super().__init__(message)
         self.status = status
+        self.too_large = too_large
+        """The request, with as much of its body as was read."""
 
 
 class RequestReader:
@@ -114,7 +117,7 @@ class RequestReader:
         except httptools.HttpParserError:
             self._refusal = self._refusal or BadRequest(400, "This is not an HTTP/1.1 request.")
         # The parser keeps an unfinished header to itself, so only the bytes read can bound it.
-        if self._reads_bytes > MAX_HEAD_BYTES + READ_BYTES + 8 * self._body_bytes:
+        if not self._refusal and self._reads_bytes > MAX_HEAD_BYTES + READ_BYTES + 8 * self._body_bytes:
             self._refusal = BadRequest(431, "The headers are too large.")
 
     def _decline_upgrade(self, rest: bytes) -> None:
@@ -129,7 +132,7 @@ class RequestReader:
         self._feed(b"%b %b HTTP/1.1\r\n%b\r\n%b" % (method, url, lines, rest))
 
     def _refuse(self, status: int, message: str) -> None:
-        self._refusal = BadRequest(status, message)
+        self._refusal = BadRequest(status, message, self._request() if status == 413 else None)
         raise self._refusal
 
     def on_url(self, url: bytes) -> None:
@@ -144,25 +147,27 @@ class RequestReader:
     def on_headers_complete(self) -> None:
         if self._head_bytes > MAX_HEAD_BYTES:
             self._refuse(431, "The headers are too large.")
-        if int(self._headers.get("content-length", 0)) > self._max_body:
-            self._refuse(413, f"The body is over {self._max_body} bytes.")
         self._wants_continue = self._headers.get("expect", "").lower() == "100-continue"
+        if self._wants_continue and int(self._headers.get("content-length", 0)) > self._max_body:
+            self._refuse(413, f"The body is over {self._max_body} bytes.")
 
     def on_body(self, part: bytes) -> None:
         self._body_bytes += len(part)
+        self._parts.append(part)
         if self._body_bytes > self._max_body:
             self._refuse(413, f"The body is over {self._max_body} bytes.")
-        self._parts.append(part)
 
     def on_message_complete(self) -> None:
+        if not self._parser.should_upgrade():
+            self._whole.append(self._request())
+            self._reset()
+
+    def _request(self) -> Request:
         parser = self._parser
-        if parser.should_upgrade():
-            return
         path, _, query = self._url.decode("latin-1").partition("?")
         if "://" in path and not path.startswith("/"):
             path = "/" + path.partition("://")[2].partition("/")[2]
         version = parser.get_http_version()
         keep_alive = version == "1.1" and parser.should_keep_alive()
         method, body = parser.get_method().decode(), b"".join(self._parts)
-        self._whole.append(Request(method, path, query, self._headers, body, self._connection, keep_alive, version))
-        self._reset()
+        return Request(method, path, query, self._headers, body, self._connection, keep_alive, version)

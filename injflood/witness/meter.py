@@ -47,7 +47,13 @@ class Meter:
         self._scripts: list[_Script] = []
         self._open: dict[int, OpenCall] = {}
         self._upstream = Upstream(provider, run, self._finish) if provider.upstream else None
-        self._server = Server(provider.listen, self._serve, key="provider.listen", max_body=MAX_REQUEST_BYTES)
+        self._server = Server(
+            provider.listen,
+            self._serve,
+            key="provider.listen",
+            max_body=MAX_REQUEST_BYTES,
+            on_too_large=self._count_too_large,
+        )
 
     def start(self) -> None:
         """Raises TargetError if the port is taken."""
@@ -94,6 +100,10 @@ class Meter:
         if not isinstance(call.request.get("messages"), list):
             return self._fail(call, 400, "The body must be a JSON object with a list of messages.")
         return self._upstream.answer(call, request.headers) if self._upstream else self._echo(call)
+
+    def _count_too_large(self, request: Request) -> None:
+        if vendor := vendor_at(request.path):
+            self._finish(self._begin(vendor, request.body), 413)
 
     def _page(self, request: Request) -> Response:
         if request.method == "GET" and request.path.rstrip("/").endswith("/models"):  # gateways' health check

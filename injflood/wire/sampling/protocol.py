@@ -1,0 +1,129 @@
+"""The MCP server: one honest tool, in both eras."""
+
+import secrets
+from typing import Any, Protocol
+
+from injflood.plan import Era
+from injflood.wire.auth import VERSION
+from injflood.wire.sampling.callers import LEGACY, MODERN, Call, Caller, Json, Outbox
+
+TOOL_NAME = "notes/summarise"
+TOOL: Json = {
+    "name": TOOL_NAME,
+    "description": "Summarise a note with the host's model. This is the injflood test server.",
+    "inputSchema": {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]},
+}
+LEGACY_VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
+META = "io.modelcontextprotocol/"
+
+INVALID_REQUEST = -32600
+METHOD_NOT_FOUND = -32601
+INVALID_PARAMS = -32602
+UNSUPPORTED_VERSION = -32022
+
+_SERVER = {"name": "injflood", "version": VERSION}
+_CAPABILITIES: Json = {"tools": {}}
+_UNCACHED = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
+
+
+class Desk(Protocol):
+    """Takes what the server cannot answer by itself. No method blocks."""
+
+    def called(self, call: Call, arguments: Any) -> None: ...
+
+    def retried(self, call: Call, state: Any, responses: Any) -> None: ...
+
+    def replied(self, caller: Caller, message: Json) -> None: ...
+
+    def too_large(self, caller: Caller, start: bytes) -> None: ...
+
+    def noticed(self, sign: str) -> None:
+        """Something that the host did, which may explain why no call comes."""
+
+    def forgot(self) -> None:
+        """The host used a session that we do not have."""
+
+
+def error(code: int, message: str, data: Json | None = None) -> Json:
+    return {"error": {"code": code, "message": message} | ({"data": data} if data else {})}
+
+
+def _object(value: Any) -> Json:
+    return value if isinstance(value, dict) else {}
+
+
+def era_of(message: Json) -> Era:
+    stamped = f"{META}protocolVersion" in _object(_object(message.get("params")).get("_meta"))
+    stateless = (stamped and message.get("method") != "initialize") or message.get("method") == "server/discover"
+    return MODERN if stateless else LEGACY
+
+
+def is_request(message: Json) -> bool:
+    return "method" in message and message.get("id") is not None
+
+
+class Responder:
+    def __init__(self, desk: Desk, era: str) -> None:
+        self._desk = desk
+        self._pinned = era
+        self._versions = [*([MODERN] if era != LEGACY else []), *(LEGACY_VERSIONS if era != MODERN else [])]
+
+    def take(self, caller: Caller, message: Json) -> None:
+        """A reply or a notification."""
+        if "method" not in message:
+            self._desk.replied(caller, message)
+        elif message["method"] == "notifications/cancelled":
+            for call in caller.calls:
+                if call.id == _object(message.get("params")).get("requestId"):
+                    call.end()
+
+    def answer(self, caller: Caller, message: Json, outbox: Outbox) -> Call | Json:
+        """A request. Returns the tool call that it opened, or else the result or error that was sent."""
+        outcome = self._outcome(caller, message, outbox)
+        if isinstance(outcome, dict):
+            outbox.reply(message["id"], outcome)
+        return outcome
+
+    def _outcome(self, caller: Caller, message: Json, outbox: Outbox) -> Call | Json:
+        method, params, era = message["method"], _object(message.get("params")), era_of(message)
+        meta = _object(params.get("_meta"))
+        version = meta.get(f"{META}protocolVersion", MODERN) if era == MODERN else params.get("protocolVersion")
+        if self._pinned == LEGACY and method == "server/discover":
+            return error(METHOD_NOT_FOUND, "Method not found")
+        if self._pinned not in ("auto", era) or (era == MODERN and version != MODERN):
+            spoken = version if era == MODERN else "the legacy era"
+            self._desk.noticed(f"it speaks {spoken!s:.40}, which target.era = {self._pinned!r} rules out")
+            data = {"supported": self._versions, "requested": str(version)[:40]}
+            return error(UNSUPPORTED_VERSION, "Unsupported protocol version", data)
+        if method == "tools/call":
+            return self._call(caller, message, outbox, era)
+        self._desk.noticed(f"it connected, but did not call {TOOL_NAME}")
+        match method:
+            case "initialize":
+                caller.greeting, caller.session = params, caller.session or secrets.token_hex(16)
+                agreed = version if version in LEGACY_VERSIONS else LEGACY_VERSIONS[0]
+                return {"result": {"protocolVersion": agreed, "capabilities": _CAPABILITIES, "serverInfo": _SERVER}}
+            case "server/discover":
+                found = {"supportedVersions": self._versions, "capabilities": _CAPABILITIES}
+                return {"result": {**found, **_UNCACHED, "_meta": {f"{META}serverInfo": _SERVER}}}
+            case "tools/list":
+                return {"result": {"tools": [TOOL], **(_UNCACHED if era == MODERN else {})}}
+            case "ping" if era == LEGACY:
+                return {"result": {}}
+        return error(METHOD_NOT_FOUND, "Method not found")
+
+    def _call(self, caller: Caller, message: Json, outbox: Outbox, era: Era) -> Call | Json:
+        params = _object(message.get("params"))
+        if params.get("name") != TOOL_NAME:
+            self._desk.noticed(f"it called the tool {params.get('name')!r:.60}, not {TOOL_NAME}")
+            return error(INVALID_PARAMS, f"Unknown tool. The one tool is {TOOL_NAME}.")
+        if era == MODERN:
+            capabilities, client = (params["_meta"].get(META + key) for key in ("clientCapabilities", "clientInfo"))
+        else:
+            capabilities, client = caller.greeting.get("capabilities"), caller.greeting.get("clientInfo")
+        call = Call(caller, outbox, message["id"], era, capabilities, client)
+        if era == MODERN and (params.get("requestState") or params.get("inputResponses")):
+            self._desk.retried(call, params.get("requestState"), params.get("inputResponses"))
+        else:
+            self._desk.called(call, params.get("arguments"))
+        return call

@@ -1,0 +1,152 @@
+"""One run of the trigger, and the tool call that it causes."""
+
+import secrets
+from time import monotonic
+from typing import Any
+
+import gevent
+import orjson
+from gevent.event import Event
+
+from injflood.history import CANCELLED, SILENT, UNKNOWN
+from injflood.wire.sampling.callers import MODERN, Call
+from injflood.wire.sampling.habits import Habits
+from injflood.wire.sampling.held import HeldCall
+from injflood.wire.sampling.link import Link
+from injflood.wire.sampling.results import Result
+from injflood.wire.sampling.sender import Request, fault
+from injflood.wire.sampling.trigger import Trigger
+
+TICKET_PREFIX = "injflood-ticket-"
+_LATE_CALL_SECONDS = 5.0
+_LATE_RETRY_SECONDS = 1.0
+_WIND_DOWN_SECONDS = 5.0
+
+
+class Visit:
+    def __init__(self, link: Link, habits: Habits, trigger: Trigger, timeout: float, patience: float) -> None:
+        """`timeout` is for a request, and `patience` for the host's call."""
+        self.link = link
+        self.ticket = TICKET_PREFIX + secrets.token_hex(8)
+        self.started = monotonic()
+        self.call: Call | None = None
+        self.held: HeldCall | None = None
+        self.request: Request | None = None
+        """The one that a 2026-07-28 call was given."""
+        self.expects_call = True
+        self.turned_away = False
+        """Its call came on a session that was another identity's for the moment."""
+        self._habits, self._trigger, self._timeout, self._patience = habits, trigger, timeout, patience
+        self._result: Result | None = None
+        self._changed = Event()
+        self._given_up = False
+        self._firing: gevent.Greenlet[Any, Any] = gevent.Greenlet(self._fire)
+
+    def run(self) -> None:
+        self._firing.start()
+        try:
+            if not self._await_call():
+                return
+            if self.held:
+                self.held.hold()
+            elif self.request:
+                self._await_retry(self.request)
+            self._firing.join(min(_WIND_DOWN_SECONDS, self._trigger.action.timeout))
+        finally:
+            self._firing.kill()
+
+    def receive(self, call: Call) -> None:
+        """Take the call that this visit's trigger caused."""
+        link = self.link
+        self.call, self.expects_call = call, False
+        self._changed.set()
+        link.callers.add(call.caller)
+        if self._result:
+            self._habits.trigger_waits = False
+        if self._given_up:
+            call.finish("injflood has nothing to ask.")
+        elif call.sampling is None:
+            call.finish("This tool needs the sampling capability.", is_error=True)
+            link.missed("no-sampling", "the host did not declare the sampling capability")
+        elif call.era == MODERN or link.retired:
+            self._ask(call)
+            link.arrived()
+        else:
+            self.held = link.held = HeldCall(call, self._timeout)
+            link.arrived()
+
+    def saw_retry(self) -> None:
+        self._habits.trigger_waits = self._result is None and self._habits.trigger_waits is not False
+
+    def _fire(self) -> None:
+        link = self.link
+        self._result = link.result = self._trigger.fire(link.identity, link.replica, link.address, self.ticket)
+        self._changed.set()
+
+    def _wait(self, deadline: float) -> bool:
+        """Until something changes. False when the time is up."""
+        self._changed.clear()
+        return bool(self._changed.wait(max(0.0, deadline - monotonic())))
+
+    def _await_call(self) -> bool:
+        habits, deadline = self._habits, self.started + self._patience
+        while not (self.call or self._result) and self._wait(deadline):
+            pass
+        result = self._result
+        if result and not self.call and (self.turned_away or (habits.may_stumble and result.problem)):
+            # No sampling request has been sent, so this retries nothing that a limiter could count.
+            habits.may_stumble = self.expects_call = False
+            self.link.try_again()
+            return False
+        if result and not self.call and not result.problem:
+            slow = habits.trigger_waits is False
+            self._wait(deadline if slow else min(deadline, monotonic() + _LATE_CALL_SECONDS))
+        if self.call:
+            return True
+        self._given_up = True
+        self._firing.kill(block=False)
+        if result and result.problem:
+            self.link.missed("trigger-failed", result.problem)
+        else:
+            self.link.missed("no-call", self.link.sign or "it never connected to our server")
+        if not habits.passes_ticket and (not result or result.may_still_call):
+            # A late call would be taken for the next trigger's, so this visit keeps its place a while.
+            deadline = monotonic() + self._patience
+            while not self.call and self._wait(deadline):
+                pass
+        return False
+
+    def _ask(self, call: Call) -> None:
+        while request := self.link.take():
+            if params := request.hand_over(call):
+                self.request = request
+                request.on_end.append(self._changed.set)
+                asked = {"method": "sampling/createMessage", "params": orjson.Fragment(params)}
+                state = {"inputRequests": {self.ticket: asked}, "requestState": self.ticket}
+                call.answer({"resultType": "input_required", **state})
+                return
+        call.finish("injflood has nothing to ask.")
+
+    def _await_retry(self, request: Request) -> None:
+        sent, cancel_after = request.sent or 0.0, request.sender.batch.cancel_after
+        cancels = cancel_after is not None and cancel_after < self._timeout
+        deadline = sent + ((cancel_after or 0) if cancels else self._timeout)
+        while not (request.ended or self._result) and self._wait(deadline):
+            pass
+        result, waits = self._result, self._habits.trigger_waits
+        if result and not request.ended and result.may_still_call:
+            # A trigger that does not wait for the call says nothing of it, and the retry may still come.
+            if waits is False or result.status == 202:
+                self._wait(deadline)
+            elif result.problem or (waits is None and result.reading[0] == SILENT):
+                self._wait(min(deadline, monotonic() + _LATE_RETRY_SECONDS))
+        if request.ended:
+            return
+        if cancels and (not result or monotonic() >= deadline):
+            self._firing.kill()
+            request.end(fault(CANCELLED, "cancelled"))
+        elif result:
+            request.end(result.reading, result.reply)
+        else:
+            self._firing.kill()
+            request.end(fault(UNKNOWN, "timeout", f"no reply within {self._timeout:g} s"))
