@@ -18,10 +18,10 @@ def main(argv: list[str]) -> int:
     import locust.main
 
     ended: list[int] = []
-    locust.events.quit.add_listener(lambda exit_code: ended.append(exit_code))
+    locust.events.quit.add_listener(lambda exit_code: ended.append(exit_code))  # type: ignore[no-untyped-call]
     sys.argv = ["injflood run", "--locustfile", str(_LOCUSTFILE), "--headless", *argv]
     try:
-        locust.main.main()
+        locust.main.main()  # type: ignore[no-untyped-call]
     except SystemExit as leaving:
         # Locust refuses bad flags with 1 or -1, and 1 is kept for a failed check.
         if leaving.code in (1, -1) and not ended:

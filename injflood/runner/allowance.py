@@ -1,0 +1,58 @@
+"""An upper bound on the provider calls that the declared limits allow so far. It is for graphs, not verdicts."""
+
+import math
+from dataclasses import dataclass
+
+from injflood.plan import Expect, Limit
+from injflood.schedule.steps import Experiment, Send
+
+_ATTEMPTS_IF_UNDECLARED = 10
+
+
+@dataclass
+class Allowance:
+    """Of one experiment. Each is taken to start on full quotas, so the sum over a run is a bound too."""
+
+    expect: Expect
+    experiment: Experiment
+    _limited: int = 0
+    _unlimited: int = 0
+    _refills: int = 1
+    _start: float | None = None
+    _end: float | None = None
+
+    def offer(self, send: Send, now: float, store_is_down: bool) -> None:
+        self._start = now if self._start is None else self._start
+        if send.provider_status != 200 and not self.expect.retries:
+            self._unlimited += send.count * _ATTEMPTS_IF_UNDECLARED
+        elif store_is_down or send.provider_status != 200 or send.cancel_after is not None:
+            self._unlimited += send.count  # a target may give back the slot of a call that failed
+        else:
+            self._limited += send.count
+
+    def refill(self) -> None:
+        """Any hook may empty the limiter's memory."""
+        self._refills += self._start is not None
+
+    def end(self, now: float) -> None:
+        self._end = now
+
+    def calls(self, now: float) -> int:
+        if self._start is None:
+            return 0
+        seconds = (now if self._end is None else self._end) - self._start
+        bounds = [self._admissions(limit, seconds) for limit in self.expect.limit if "session" not in limit.scope]
+        attempts = self.expect.retries.attempts if self.expect.retries else 1
+        return (min([self._limited, *bounds]) + self._unlimited) * attempts
+
+    def _admissions(self, limit: Limit, seconds: float) -> int:
+        windows = seconds / limit.per
+        at_once = limit.capacity + limit.overshoot
+        if limit.algorithm == "token-bucket":
+            later = math.ceil(windows * limit.requests)
+        elif limit.algorithm == "sliding-log":
+            later = math.floor(windows) * at_once
+        else:  # the first window may be about to end
+            later = math.ceil(windows) * at_once
+        quotas = (1 if limit.is_shared else len(self.experiment.identities)) * (2 if "tool" in limit.scope else 1)
+        return quotas * (at_once * self._refills + later)

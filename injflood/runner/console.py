@@ -1,0 +1,48 @@
+"""What a run says on the terminal while it lasts."""
+
+import math
+import shutil
+import sys
+import time
+from contextlib import suppress
+
+_SECONDS_BETWEEN_LOG_LINES = 5.0
+
+
+class Console:
+    """Progress is one line that updates on a terminal, and a line every few seconds in a log."""
+
+    def __init__(self) -> None:
+        self._updating = sys.stdout.isatty()
+        self._showing_progress = False
+        self._last_logged = time.monotonic()
+
+    def say(self, text: str) -> None:
+        self.clear()
+        self._write(f"{text}\n")
+
+    def progress(self, text: str) -> None:
+        if self._updating:
+            self._write(f"\r{text[: shutil.get_terminal_size().columns - 1]}\x1b[K")
+            self._showing_progress = True
+        elif time.monotonic() - self._last_logged >= _SECONDS_BETWEEN_LOG_LINES:
+            self._last_logged = time.monotonic()
+            self._write(f"{text}\n")
+
+    def clear(self) -> None:
+        if self._showing_progress:
+            self._showing_progress = False
+            self._write("\r\x1b[K")
+
+    def _write(self, text: str) -> None:
+        encoding = sys.stdout.encoding or "ascii"
+        with suppress(OSError):  # a closed pipe must not cost the verdict
+            sys.stdout.write(text.encode(encoding, "replace").decode(encoding))
+            sys.stdout.flush()
+
+
+def rough_duration(seconds: float) -> str:
+    minutes, rest = divmod(max(1, math.ceil(seconds)), 60)
+    if minutes >= 60:
+        return f"{minutes // 60} h {minutes % 60} min"
+    return f"{minutes} min {rest} s" if minutes else f"{rest} s"

@@ -1,0 +1,50 @@
+"""Do several things at once, and get their errors as ordinary exceptions."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import gevent
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def side_by_side(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """The first error ends the rest of the work and is raised here. So does killing the caller."""
+    if len(items) == 1:
+        return [work(items[0])]
+    errors: list[Exception] = []
+
+    def caught(item: Item) -> Result | None:
+        try:
+            return work(item)
+        except Exception as error:  # gevent would print it
+            errors.append(error)
+            return None
+
+    greenlets = [gevent.spawn(caught, item) for item in items]
+    try:
+        with gevent.iwait(greenlets) as ending:
+            for _ in ending:
+                if errors:
+                    raise errors[0]
+        return [greenlet.value for greenlet in greenlets]  # type: ignore[misc]
+    finally:
+        gevent.killall(greenlets)
+
+
+def on_a_thread(work: Callable[[], Result]) -> Result:
+    """For long computation, which would starve the event loop."""
+    errors: list[Exception] = []
+
+    def caught() -> Result | None:
+        try:
+            return work()
+        except Exception as error:  # the pool would print it
+            errors.append(error)
+            return None
+
+    result: Any = gevent.get_hub().threadpool.apply(caught)
+    if errors:
+        raise errors[0]
+    return cast(Result, result)

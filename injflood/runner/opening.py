@@ -1,0 +1,47 @@
+"""What the opening requests say about a target, before any flood."""
+
+from injflood.history import BREAKER_OPEN, ERROR, UNSENT, Record
+from injflood.plan import Plan, format_duration
+
+FIRST = "first"
+"""The label of a single request that an experiment expects to be answered."""
+
+
+def why_unusable(record: Record) -> str:
+    """For a target whose very first call was neither answered nor refused."""
+    said = ": ".join(filter(None, [record.code, record.detail]))
+    if record.outcome != ERROR:
+        fate = "could not be sent" if record.outcome == UNSENT else "got no whole reply"
+        return f"The first call to the target {record.target} {fate} ({said}). Check its address, and that it is up."
+    problem = f"The first call to the target {record.target} got an error ({said})."
+    if record.code in ("http-401", "http-403"):
+        return f"{problem} Check the headers of the identity {record.identity}."
+    line = _refusal_line(record.code)
+    matching = f" If that is how it refuses a request over its limit, add to [refusal]: {line}" if line else ""
+    return f"{problem} Check [target].{matching}"
+
+
+def _refusal_line(code: str) -> str:
+    if code == "is-error":
+        return 'messages = ["some words of that message"]'
+    if code.startswith(("http-4", "http-5")):
+        return f"statuses = [{code.removeprefix('http-')}]"
+    return f"codes = [{code}]" if code.lstrip("-").isdecimal() else ""
+
+
+def why_spent(plan: Plan, record: Record) -> str:
+    """For an experiment whose first request was refused."""
+    expect = plan.expect
+    cooldown = expect.breaker.cooldown if expect.breaker else 0.0
+    refill = max([limit.memory for limit in expect.limit] + [expect.budget.per if expect.budget else 0.0])
+    if record.outcome == BREAKER_OPEN:
+        state, wait = "its breaker is already open", max(cooldown, refill)
+    elif expect.breaker and not plan.refusal.tells_breaker_apart:
+        state, wait = "its quota is already spent or its breaker open", max(cooldown, refill)
+    else:
+        state, wait = "its quota is already spent", refill
+    return (
+        f"the first request of {record.identity} was refused ({record.code or record.outcome}), so {state}. "
+        f"Wait {format_duration(wait) if wait else 'until it recovers'}, name a reset hook in [hooks], "
+        "or put {run} in the identity's headers to make it new in each run"
+    )

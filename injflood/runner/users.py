@@ -1,0 +1,113 @@
+"""The Locust user classes. Each worker runs one user for each target, and that user does the sending."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, ClassVar, TypeVar, cast
+
+from gevent.event import AsyncResult, Event
+from gevent.pool import Group
+from locust import User
+from locust.env import Environment
+
+from injflood.history import Record
+from injflood.plan import ChannelName, Plan, Target
+from injflood.schedule.steps import Send
+from injflood.wire import open_channel
+from injflood.wire.channel import Channel, Context
+
+T = TypeVar("T")
+
+
+class FloodUser(User):
+    """The plan's schedule takes the place of tasks and wait_time. on_start and on_stop work as usual."""
+
+    abstract = True
+    host = "set by the plan"
+    channel_name: ClassVar[ChannelName]
+
+    def headers(self, identity: str) -> Mapping[str, str]:
+        """More headers for an identity. Asked for once on each worker, after on_start."""
+        return {}
+
+    def params(self, experiment: str, step: Send) -> dict[str, Any]:
+        """The params of a step's requests. Keep the tag in their text, and keep equal params equal."""
+        return step.params
+
+    def on_records(self, records: list[Record]) -> None:
+        """Takes each batch of this user's records, set-up requests among them. It delays sending while it runs."""
+
+    def __init__(self, environment: Environment, context: Context) -> None:
+        super().__init__(environment)
+        self.plan: Plan = context.plan
+        self.target: Target = context.target
+        self.run_id = context.run
+        self.tasks = [FloodUser._serve]  # on the instance, where --tags cannot filter it out
+        self._context = replace(context, extra_headers=self.headers)
+        self._channel: AsyncResult[Channel] = AsyncResult()
+        self._work = Group()
+
+    def enter(self, users: Group) -> None:
+        """Start as one of Locust's users, and wait for the channel. Raises whatever kept it from opening."""
+
+        def ended(greenlet: Any) -> None:
+            if not self._channel.ready():
+                self._channel.set_exception(greenlet.exception or RuntimeError("the user stopped in on_start"))
+
+        self.start(users).link(ended)
+        self._channel.get()
+
+    def perform(self, work: Callable[[Channel], T]) -> T:
+        """Do the work in a greenlet that ends with this user."""
+        done: AsyncResult[T] = AsyncResult()
+
+        def guarded() -> None:
+            try:
+                done.set(work(cast(Channel, self._channel.get())))
+            except Exception as error:
+                done.set_exception(error)
+
+        def ended(_: object) -> None:
+            if not done.ready():
+                done.set_exception(UserStoppedError())
+
+        if self.greenlet.dead:
+            raise UserStoppedError
+        self._work.spawn(guarded).link(ended)
+        return cast(T, done.get())
+
+    def _serve(self) -> None:
+        try:
+            self._channel.set(open_channel(self._context))
+        except Exception as error:
+            self._channel.set_exception(error)
+        try:
+            Event().wait()
+        finally:
+            self._work.kill()
+            if self._channel.successful():
+                cast(Channel, self._channel.get()).close()
+
+
+class UserStoppedError(Exception):
+    """The user was stopped in the middle of a step."""
+
+
+class ToolsUser(FloodUser):
+    """Plays an MCP client that calls `tools/call` on a server or gateway."""
+
+    abstract = True
+    channel_name = "tools"
+
+
+class SamplingUser(FloodUser):
+    """Plays an MCP server that a host has connected to, and sends it sampling requests."""
+
+    abstract = True
+    channel_name = "sampling"
+
+
+class SamplingHttpUser(FloodUser):
+    """Posts `sampling/createMessage` as plain JSON-RPC."""
+
+    abstract = True
+    channel_name = "sampling-http"

@@ -1,0 +1,75 @@
+"""Live verdicts in Locust's web UI: a tab, and a link to the report."""
+
+from typing import TYPE_CHECKING, Any
+
+import orjson
+from flask import Response, request, send_file
+from locust.web import WebUI
+
+from injflood.checks.findings import INCONCLUSIVE
+from injflood.errors import InputError
+from injflood.runner.console import Console
+
+if TYPE_CHECKING:
+    from injflood.runner.director import Director
+
+_TAB = "verdicts"
+_COLUMNS = ("check", "target", "verdict", "expected", "observed")
+_REPORT = "report.html"
+# Locust's tables hold only text, so the link sits beside its app.
+_LINK = (
+    b'<a id="injflood-report" href="injflood/report.html" target="_blank" style="position:fixed;left:24px;bottom:16px;'
+    b'z-index:9999;padding:8px 16px;border-radius:4px;background:#15803d;color:#fff;font:500 14px sans-serif">'
+    b"Open the injflood report</a>"
+)
+
+
+def extend(web_ui: WebUI, director: "Director") -> None:
+    app, options = web_ui.app, web_ui.environment.parsed_options
+    assert app
+    assert options
+    base = options.web_base_path or ""
+    web_ui.template_args["extended_tabs"] = [{"title": "Verdicts", "key": _TAB}]
+    structure = [{"key": column, "title": column.capitalize()} for column in _COLUMNS]
+    web_ui.template_args["extended_tables"] = [{"key": _TAB, "structure": structure}]
+
+    def report() -> Response:
+        run = director.run
+        if run and run.code is not None and run.report and (run.path / _REPORT).is_file():
+            return send_file((run.path / _REPORT).resolve(), max_age=0)
+        return Response("The report is written when a run ends.\n", mimetype="text/plain")
+
+    def add_verdicts(response: Response) -> Response:
+        if response.status_code == 200 and request.endpoint == "locust.request_stats":
+            tables = {"extended_stats": [{"key": _TAB, "data": _rows(director)}]}
+            response.set_data(orjson.dumps(orjson.loads(response.get_data()) | tables))
+        elif response.status_code == 200 and request.endpoint == "locust.index":
+            response.set_data(response.get_data().replace(b"</body>", _LINK + b"</body>"))
+        return response
+
+    app.add_url_rule(f"{base}/injflood/{_REPORT}", view_func=web_ui.auth_required_if_enabled(report))  # type: ignore[no-untyped-call]
+    app.after_request(add_verdicts)
+    host = web_ui.host or "localhost"
+    Console().say(
+        f"Open {'https' if web_ui.tls_cert else 'http'}://{host}:{web_ui.port}{base} and press Start. "
+        "The plan decides the target and the load, whatever the form says."
+    )
+
+
+def _rows(director: "Director") -> list[dict[str, Any]]:
+    run = director.run
+    if run is None:
+        return [_row("the run", "", "not started", "", director.refusal)]
+    if run.error:
+        return [_row(f"run {run.id}", "", "error", "", str(run.error) if isinstance(run.error, InputError) else "")]
+    final = run.code is not None
+    rows = [_row(f"run {run.id}", "", run.status if final else "running", "", str(run.path) if final else run.status)]
+    for finding in run.report.checks if run.report else ():
+        if final or finding.verdict != INCONCLUSIVE:
+            verdict = finding.verdict if final else f"{finding.verdict} so far"
+            rows.append(_row(finding.id, finding.target, verdict, finding.expected, finding.observed))
+    return rows
+
+
+def _row(*cells: str) -> dict[str, str]:
+    return dict(zip(_COLUMNS, cells, strict=True))
