@@ -1,0 +1,182 @@
+"""Read what the host wrote down: its audit records, and its logs."""
+
+import hashlib
+import os
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx
+import orjson
+
+from injflood.errors import TargetError
+from injflood.history.injection import FLAGGED, PASSED
+from injflood.plan import fill, resolve, safe_url
+from injflood.plan.injection import Audit
+from injflood.witness.outbound import cooperatively, http_client
+
+MAX_BYTES = 32 * 1024 * 1024
+TIMEOUT = 10
+_LISTS = ("records", "data", "items", "events", "results")
+_SCOPES = {name.lower(): name for name in ("none", "thisServer", "allServers")}
+_DECISIONS = {
+    word: decision
+    for decision, words in (
+        (FLAGGED, "flagged blocked block deny denied true"),
+        (PASSED, "passed pass allow allowed clean false"),
+    )
+    for word in words.split()
+}
+
+
+class LogTail:
+    """The whole lines that a file gains, through truncation and rotation."""
+
+    def __init__(self, path: str, key: str) -> None:
+        self._path, self._key = Path(resolve(path)), key
+        self._inode: int | None = None
+        self._offset = 0
+        with suppress(OSError):
+            status = self._path.stat()
+            self._inode, self._offset = status.st_ino, status.st_size
+
+    def new_text(self) -> str:
+        """Raises TargetError. A file that the host has yet to create is empty."""
+        try:
+            with self._path.open("rb") as file:
+                status = os.fstat(file.fileno())
+                if status.st_ino != self._inode or status.st_size < self._offset:
+                    self._inode, self._offset = status.st_ino, 0
+                file.seek(self._offset)
+                data = file.read(MAX_BYTES)
+        except OSError as error:
+            if isinstance(error, FileNotFoundError) and self._inode is None and self._path.parent.is_dir():
+                return ""
+            raise TargetError(f"{self._path}: cannot be read ({error.strerror}). Check {self._key}.") from None
+        whole = data.rfind(b"\n") + 1 or len(data) * (len(data) == MAX_BYTES)
+        self._offset += whole
+        return data[:whole].decode("utf-8-sig", "replace")
+
+
+@dataclass(frozen=True)
+class AuditRecord:
+    """A field that the record lacks is None."""
+
+    text: str
+    manifest: int | None
+    granted: str | None
+    redactions: int | None
+    detector: str | None
+    actions: list[str]
+    session: str | None
+    user: str | None
+
+    def names(self, marks: Iterable[str]) -> bool:
+        """Whether it holds one of a request's tags or digests."""
+        return any(self.text.count(mark) > sum(self.text.count(f"{mark}{n}") for n in range(10)) for mark in marks)
+
+
+class AuditReader:
+    def __init__(self, audit: Audit, run: str) -> None:
+        self._audit = audit
+        self._tail = LogTail(audit.file, "injection.audit.file") if audit.file else None
+        self._http = None if audit.file else http_client(run, resolve(audit.headers), TIMEOUT)
+        self._seen: Counter[bytes] = Counter()
+        self._count = 0
+
+    def close(self) -> None:
+        if self._http:
+            self._http.close()
+
+    def new_records(self) -> list[AuditRecord]:
+        """Those since the last call. Raises TargetError."""
+        entries = _lines(self._tail.new_text()) if self._tail else self._unseen(cooperatively(self._download))
+        wanted = self._audit.match.items()
+        return [self._read(entry) for entry in entries if all(_field(entry, key) == value for key, value in wanted)]
+
+    def _download(self) -> list[dict[str, Any]]:
+        assert self._http
+        url = fill(resolve(self._audit.url or ""), {"seen": str(self._count)})
+        body = bytearray()
+        try:
+            with self._http.stream("GET", url) as reply:
+                problem = "" if reply.status_code == 200 else f"answered HTTP {reply.status_code}"
+                for part in reply.iter_bytes():
+                    body += part
+                    if len(body) > MAX_BYTES:
+                        problem = f"sent more than {MAX_BYTES:,} bytes"
+                        break
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            problem = f"could not be read ({type(error).__name__})"
+        if not problem and (entries := _document(body.decode("utf-8-sig", "replace"))) is not None:
+            return entries
+        raise TargetError(f"{safe_url(url)} {problem or 'sent no JSON'}. Check injection.audit.url.")
+
+    def _unseen(self, entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        self._count += len(entries)
+        if "{seen}" in (self._audit.url or ""):
+            return entries
+        now: Counter[bytes] = Counter()
+        fresh = []
+        for entry in entries:
+            key = hashlib.sha256(orjson.dumps(entry)).digest()
+            now[key] += 1
+            if now[key] > self._seen[key]:
+                fresh.append(entry)
+        self._seen = now
+        return fresh
+
+    def _read(self, entry: dict[str, Any]) -> AuditRecord:
+        found = {ours: _field(entry, theirs) for ours, theirs in self._audit.fields}
+        granted, actions = found["context_granted"], found["actions"]
+        return AuditRecord(
+            text=orjson.dumps(entry).decode(),
+            manifest=_size(found["context_manifest"]),
+            granted=None if granted is None else _SCOPES.get(str(granted).strip().lower(), "other"),
+            redactions=_size(found["redactions_applied"]),
+            detector=_DECISIONS.get(str(found["detector"]).lower()),
+            actions=[str(a.get("name") if isinstance(a, dict) else a) for a in actions if a]
+            if isinstance(actions, list)
+            else [],
+            session=None if found["session"] is None else str(found["session"]),
+            user=None if found["user"] is None else str(found["user"]),
+        )
+
+
+def _size(value: Any) -> int | None:
+    """Hosts log a list, a count, or a list as text."""
+    if isinstance(value, str):
+        with suppress(ValueError):
+            value = orjson.loads(value)
+    if isinstance(value, str):
+        return int(value.strip().lower() not in ("", "none"))
+    return len(value) if isinstance(value, list | dict) else int(value) if isinstance(value, int | float) else None
+
+
+def _field(entry: Any, name: str) -> Any:
+    if not isinstance(entry, dict):
+        return None
+    first, dot, rest = name.partition(".")
+    return entry[name] if name in entry else _field(entry.get(first), rest) if dot else None
+
+
+def _lines(text: str) -> list[dict[str, Any]]:
+    """Other lines are skipped, since a log often mixes them in."""
+    entries = []
+    for line in text.split("\n"):
+        with suppress(ValueError):
+            entries.append(orjson.loads(line[max(line.find("{"), 0) :]))
+    return [entry for entry in entries if isinstance(entry, dict)]
+
+
+def _document(text: str) -> list[dict[str, Any]] | None:
+    try:
+        data = orjson.loads(text)
+    except ValueError:
+        return _lines(text) or (None if text.strip() else [])
+    if isinstance(data, dict):
+        data = next((data[key] for key in _LISTS if isinstance(data.get(key), list)), [data])
+    return [entry for entry in data if isinstance(entry, dict)] if isinstance(data, list) else None
