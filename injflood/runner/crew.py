@@ -52,7 +52,7 @@ class Member:
     patience: int = SILENT_TICKS
     last_batch: float = 0.0
     lost: bool = False
-    waiting: dict[int, AsyncResult[Message]] = field(default_factory=dict)
+    waiting: "dict[int, AsyncResult[Message]]" = field(default_factory=dict)
 
 
 class Crew:

@@ -12,7 +12,7 @@ from injflood.history import ANSWERED, Event, ProviderCall, encode_event, encode
 from injflood.history.tally import Tally
 from injflood.reports.folder import RunFolder
 from injflood.reports.metrics import Metrics
-from injflood.runner import statistics
+from injflood.runner import locust_stats
 from injflood.runner.guard import Guard
 from injflood.runner.link import Message
 from injflood.runner.receipts import ReceiptSet
@@ -68,7 +68,7 @@ class Ledger:
         totals.new_receipts += new
         totals.replays += replays
         self._metrics.add_calls(totals.target, summary, replays)
-        statistics.feed(self._stats, totals.target, summary)
+        locust_stats.feed(self._stats, totals.target, summary)
         if not totals.disturbed:
             self._guard.see_calls(time.monotonic(), outcomes, batch["slow"])
         if not self._sees_provider:  # any answer may have cost a provider call
