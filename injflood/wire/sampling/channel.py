@@ -29,7 +29,7 @@ class SamplingChannel:
     """It starts to listen when first used, and that raises TargetError if the port is taken."""
 
     def __init__(self, context: Context) -> None:
-        self._context = context
+        self.context = context
         self._links: dict[tuple[str, int], Link] = {}
         self._senders: WeakSet[SamplingSender] = WeakSet()
         self._own_links: set[Link] = set()
@@ -38,12 +38,12 @@ class SamplingChannel:
 
     @cached_property
     def _board(self) -> Board:
-        board = Board(self._context)
+        board = Board(self.context)
         self._listening = True
         return board
 
     def preflight(self, identity: str) -> Peer:
-        target, board = self._context.target, self._board
+        target, board = self.context.target, self._board
         if target.replicas and not reaches_replicas(target):
             raise TargetError("target.trigger would go to the same place for every replica. Put {url} in it.")
         usual, board.patience = board.patience, min(board.patience, _PREFLIGHT_SECONDS)
@@ -52,7 +52,7 @@ class SamplingChannel:
                 self._try_trigger(board.link(identity, replica))
         finally:
             board.patience = usual
-        return Peer(board.habits.era or LEGACY, self._context.scrub(board.habits.name))
+        return Peer(board.habits.era or LEGACY, self.context.scrub(board.habits.name))
 
     def adopt(self, peer: Peer) -> None:
         self._board.habits.era = MODERN if peer.era == MODERN else LEGACY
@@ -61,12 +61,12 @@ class SamplingChannel:
         habits = self._board.habits
         few = len(batch.identities) * len(batch.replicas) <= _MAX_WARMED
         # Until the first call has shown its habits, a host that was given an address is trusted to use it.
-        turns = habits.takes_turns and (habits.uses_address is not None or needs_one_worker(self._context.target))
+        turns = habits.takes_turns and (habits.uses_address is not None or needs_one_worker(self.context.target))
         if habits.era == LEGACY and few and not (batch.own_links or turns):
             links = [self._link(identity, replica) for identity in batch.identities for replica in batch.replicas]
             for warmed in [link.warm() for link in links]:
                 warmed.wait()
-        sender = SamplingSender(self._context, batch, emit, self._route_alone if batch.own_links else self._route)
+        sender = SamplingSender(self.context, batch, emit, self._route_alone if batch.own_links else self._route)
         self._senders.add(sender)
         return sender
 
@@ -120,7 +120,7 @@ class SamplingChannel:
                         held.release()
                     return not busy
 
-                _wait_until(quiet, self._context.target.timeout)
+                _wait_until(quiet, self.context.target.timeout)
                 board.habits.may_stumble |= any(not caller.dropped for caller in callers)
             board.listener.drop(callers)
         for link in links:
@@ -145,11 +145,11 @@ class SamplingChannel:
             raise TargetError(self._explain(link))
 
     def _explain(self, link: Link) -> str:
-        target, board = self._context.target, self._board
+        target, board = self.context.target, self._board
         code, detail = (link.failure[1], link.failure[5]) if link.failure else ("", "")
         planned = target.trigger.url if target.trigger else None
         command = board.trigger.action.command
-        where = self._context.scrub(command[0]) if command else safe_url(planned or target.urls[link.replica])
+        where = self.context.scrub(command[0]) if command else safe_url(planned or target.urls[link.replica])
         start = f"target.trigger ({where})"
         if code == "no-sampling":
             return f"The host behind {start} did not declare the sampling capability. Turn sampling on for our server."

@@ -71,7 +71,7 @@ class HeldCall:
     def _give_up(self, id: int, cancels: bool) -> None:
         self.call.outbox.put(_CANCEL % id)
         late = fault(UNKNOWN, "timeout", f"no reply within {self._timeout:g} s")
-        self.requests[id].end(fault(CANCELLED, "cancelled") if cancels else late)
+        self.requests[id].end(fault(CANCELLED, "") if cancels else late)
 
     def _forget(self, id: int, timer: Any) -> None:
         timer.stop()

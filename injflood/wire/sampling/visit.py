@@ -144,7 +144,7 @@ class Visit:
             return
         if cancels and (not result or monotonic() >= deadline):
             self._firing.kill()
-            request.end(fault(CANCELLED, "cancelled"))
+            request.end(fault(CANCELLED, ""))
         elif result:
             request.end(result.reading, result.reply)
         else:
