@@ -239,6 +239,7 @@ class Pool:
             client.share_slots()
             return
         connection = Connection(self, link, tls, client.max_reply_bytes)
+        connection.reusable = self.endpoint.keeps_alive
         client.connections[connection] = self
         client.watch()
         if self._waiting:

@@ -67,6 +67,8 @@ class Endpoint:
         self._proxy_headers = {"Proxy-Authorization": login} if (login := basic_auth(proxy or "")) else {}
         if self._proxy and self._proxy._tls:
             raise PlanError("target.proxy is an https:// address. Give the proxy's http:// one: TLS is tunnelled.")
+        self.keeps_alive = secure or not proxy
+        """A proxy that relays plain HTTP may close after each reply without saying so, and a call would be lost."""
         if proxy and not secure:
             self._path = f"http://{self._headers['Host']}{self._path}"
             self._headers |= self._proxy_headers

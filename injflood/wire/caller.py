@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from typing import Any
 from weakref import WeakSet
 
+from injflood.errors import TargetError
 from injflood.wire.auth import Credentials
 from injflood.wire.channel import Batch, Context, Emit, Peer
-from injflood.wire.messages import MODERN, PLAIN
+from injflood.wire.messages import PLAIN
 from injflood.wire.preflight import Preflight
 from injflood.wire.replies import Classifier
 from injflood.wire.sender import CallSender
@@ -37,9 +38,13 @@ class CallerChannel:
         preflight = Preflight(self._wiring, identity)
         try:
             peer = preflight.run()
-        finally:
-            if preflight.session and (preflight.session.greeting or preflight.session.era == MODERN):
-                self._sessions.keep(preflight.session)
+        except TargetError:
+            if preflight.session and preflight.session.digest:
+                self._sessions.keep(preflight.session)  # for close to end
+            raise
+        assert preflight.session
+        preflight.session.timeout = self.context.target.timeout
+        self._sessions.keep(preflight.session)
         self.adopt(peer)
         return peer
 

@@ -52,7 +52,6 @@ class Preflight:
             self._check_call(peer, "target", self._target.tool, self._target.arguments)
         if other := self._target.other_tool:
             self._check_call(peer, "target.other_tool", other.tool, other.arguments)
-        session.timeout = self._target.timeout
         return peer
 
     def _reach(self, replica: int) -> TargetError | None:

@@ -1,11 +1,12 @@
 import pytest
 
 from tests.wire.rig import Rig
+from tests.wire.scripted import Scripted
 
 
 @pytest.fixture
-def rig():
-    """Makes rigs, and closes their channels after the test."""
+def rig(scripted):
+    """Makes rigs, and closes their channels before the scripted servers stop."""
     made = []
 
     def make(*arguments, **options):
@@ -15,3 +16,17 @@ def rig():
     yield make
     for each in made:
         each.channel.close()
+
+
+@pytest.fixture
+def scripted():
+    servers = []
+
+    def make(script):
+        servers.append(Scripted(script))
+        return servers[-1]
+
+    yield make
+    for server in servers:
+        server.shutdown()
+        server.server_close()

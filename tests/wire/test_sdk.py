@@ -103,9 +103,8 @@ def test_own_links_share_nothing(ready, era):
 
 
 def test_many_identities_have_a_session_each_on_few_connections(ready):
-    rig = ready(
-        "legacy", "json", max_connections=4, tables={"identity": [{"name": "a"}, {"name": "t{n}", "count": 40}]}
-    )
+    tenants = {"name": "t{n}", "count": 40, "headers": {"X-Tenant": "{n}"}}
+    rig = ready("legacy", "json", max_connections=4, tables={"identity": [{"name": "a"}, tenants]})
     records = rig.send(80, identities=tuple(identity.name for identity in rig.plan.identities[1:]), pace=TOGETHER)
     assert ends(records) == [ANSWER] * 80
     assert len({(record.identity, record.session) for record in records}) == len({r.session for r in records}) == 40

@@ -1,0 +1,75 @@
+import pytest
+
+from injflood.errors import TargetError
+from tests.support.runs import free_port
+from tests.wire.rig import ends
+from tests.wire.scripted import CLOSE, error, http, legacy, result
+
+
+def test_a_legacy_server_is_detected_and_its_session_reused(rig, scripted):
+    server = scripted(legacy)
+    rig = rig(server.url)
+    peer = rig.channel.preflight("a")
+    assert (peer.era, peer.server) == ("legacy", "old 1")
+    assert rig.one().outcome == "answered"
+    assert rig.methods == ["tools/list", "initialize", "notifications/initialized", "tools/list"]
+    assert ends(rig.setup)[0] == ("error", "-32600")
+    rig.channel.close()
+    assert [request.method for request in server.requests] == [*rig.methods[:4], "tools/call", "DELETE"]
+
+
+def test_a_worker_that_adopts_a_preflight_makes_none(rig, scripted):
+    server = scripted(legacy)
+    second = rig(server.url)
+    second.channel.adopt(rig(server.url).channel.preflight("a"))
+    assert second.one().outcome == "answered"
+    assert second.methods == ["initialize", "notifications/initialized"]
+
+
+def test_with_no_tool_named_every_page_is_listed(rig, scripted):
+    def paged(request):
+        page = int(request.message["params"].get("cursor", 0))
+        more = {"nextCursor": str(page + 1)} if page < 2 else {}
+        return http(result(request, {"resultType": "complete", "tools": [{"name": f"t{page}"}, None], **more}))
+
+    rig = rig(scripted(paged).url)
+    object.__setattr__(rig.target, "tool", None)
+    assert [tool["name"] for tool in rig.channel.preflight("a").tools] == ["t0", "t1", "t2"]
+
+
+@pytest.mark.parametrize("channel", ["tools", "sampling-http"])
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        (lambda r: http(b"who?", 401), "does not let 'a' in: HTTP 401"),
+        (lambda r: http(status=403), "HTTP 403"),
+        (lambda r: http(status=429, Retry_After=7), "is already refusing 'a' (http-429). Wait 7 s"),
+        (lambda r: http(error(r, -32002)), "is already refusing"),
+        (lambda r: http(b"<html>Shop</html>"), "does not answer as"),
+        (lambda r: http(status=404), "Check the path in target.url"),
+        (lambda r: http(status=503), "is not serving"),
+        (lambda r: http(status=308, Location="/mcp/"), "redirects to /mcp/"),
+        (lambda r: [CLOSE], "gave no reply"),
+    ],
+)
+def test_one_clear_error_and_no_call(rig, scripted, channel, script, message):
+    server = scripted(script)
+    rig = rig(server.url + "?key=hunter2000", channel=channel)
+    with pytest.raises(TargetError) as raised:
+        rig.channel.preflight("a")
+    assert message in str(raised.value)
+    assert "hunter2000" not in str(raised.value)
+    assert rig.methods == [request.method for request in server.requests]
+    assert set(rig.methods) <= {"tools/list", "initialize", "ping"}
+
+
+def test_a_target_that_never_replies(rig, scripted):
+    with pytest.raises(TargetError, match=r"no whole reply within 0\.3 s"):
+        rig(scripted(lambda request: b"").url, timeout=0.3).channel.preflight("a")
+
+
+def test_an_unreachable_replica_is_named_before_any_request(rig, scripted):
+    server, down = scripted(legacy), f"http://127.0.0.1:{free_port()}/mcp"
+    with pytest.raises(TargetError, match=f"{down} cannot be reached .*target.replicas"):
+        rig(server.url, replicas=[down]).channel.preflight("a")
+    assert not server.requests
