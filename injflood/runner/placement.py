@@ -14,8 +14,9 @@ class Placement:
         for index, target in enumerate(plan.targets):
             in_turn = [(index + step) % workers for step in range(workers)]
             # Each worker would start a stdio server of its own, with quotas of its own.
-            alone = target.command or (target.channel == "sampling" and needs_one_worker(target))
-            self.of_target[target.name] = in_turn[:1] if alone else in_turn
+            shared = in_turn[:1] if target.command else in_turn
+            # Only worker 0 listens on the very port of target.listen.
+            self.of_target[target.name] = [0] if needs_one_worker(target) else shared
 
     def targets_of(self, worker: int) -> list[str]:
         return [target for target, workers in self.of_target.items() if worker in workers]

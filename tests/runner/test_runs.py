@@ -1,0 +1,116 @@
+"""Whole runs in one process."""
+
+import json
+import sys
+
+from injflood.history import CALL, CounterRead, ExperimentEnded, HookRan
+from tests.runner.rig import FLOOD, FLOOD_FIGURES, flood_figures, total
+from tests.support.runs import LOCUST, injflood, run_plan
+
+LOCUSTFILE = """
+import pathlib
+from injflood import runner
+
+class Mine(runner.ToolsUser):
+    def on_start(self):
+        self.tenant = f"signed-in-{self.run_id}"
+
+    def headers(self, identity):
+        return {"X-Tenant": self.tenant}
+
+    def params(self, experiment, step):
+        return step.params | {"name": "translate"}
+
+    def on_records(self, records):
+        with pathlib.Path("seen").open("a") as seen:
+            seen.writelines(f"{record.outcome}\\n" for record in records if record.method == "call")
+"""
+
+
+def test_a_headless_locust_run_passes_and_its_folder_says_the_same(tmp_path, demo):
+    secret = ("--set", "target.headers.X-Key=${KEY}", "--csv", "locust")
+    command = (*LOCUST, "--headless")
+    result = run_plan(tmp_path, demo.plan(), *FLOOD, *secret, command=command, env={"KEY": "not-for-reports"})
+    assert result.code == 0, result.output
+    assert flood_figures(result) == FLOOD_FIGURES
+    assert "about" in result.output.splitlines()[0]
+    assert result.output.splitlines()[-1] == f"Run folder: {result.folder}"
+    assert "Aggregated" not in result.output
+    assert "/INFO/" not in result.output
+    assert not [file for file in result.folder.iterdir() if b"not-for-reports" in file.read_bytes()]
+
+    metrics, counts = (result.folder / "metrics.prom").read_text(), result.report["counts"]
+    assert total(metrics, "injflood_sent_total") == counts["sent"]
+    assert total(metrics, "injflood_replays_total") == counts["replayed"]
+    assert total(metrics, "injflood_rejections_total", code="-32002") == counts["rejected"]
+    assert total(metrics, "injflood_provider_calls_total") == counts["provider_calls"]
+    assert total(metrics, "injflood_provider_tokens_total") == counts["tokens"]
+    assert total(metrics, "injflood_request_duration_seconds_count") == counts["sent"]
+    assert total(metrics, "injflood_provider_calls_allowed") == 5
+    assert total(metrics, "injflood_check_verdict", verdict="pass") == len(result.report["checks"])
+
+    before = {file: file.stat().st_mtime_ns for file in [result.folder, *result.folder.iterdir()]}
+    again = injflood("check", "--json", result.folder, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert again.code == 0
+    assert "locust" not in again.output.replace(str(tmp_path), "")
+    assert json.loads("".join(x for x in again.output.splitlines() if not x.startswith("import time"))) == result.report
+    assert before == {file: file.stat().st_mtime_ns for file in [result.folder, *result.folder.iterdir()]}
+
+
+def test_a_planted_defect_exits_1_and_passes_its_allowance(tmp_path):
+    result = run_plan(tmp_path, None, *FLOOD, "--defect", "no-limit", "--set", "flood={total=80, duplicates=9, over=1}")
+    assert result.code == 1, result.output
+    assert result.failed[0].startswith("limit.")
+    assert injflood("check", result.folder).code == 1
+    metrics = (result.folder / "metrics.prom").read_text()
+    assert total(metrics, "injflood_provider_calls_total") > total(metrics, "injflood_provider_calls_allowed")
+
+
+def test_a_subclass_shapes_the_requests_and_sees_the_records(tmp_path, demo):
+    (tmp_path / "mine.py").write_text(LOCUSTFILE)
+    command = (sys.executable, "-m", "locust", "-f", "mine.py", "--headless")
+    result = run_plan(tmp_path, demo.plan(), "--experiments", "flood,neighbour", "--only-summary", command=command)
+    calls = [record for record in result.history.records if record.method == CALL]
+    assert sorted((tmp_path / "seen").read_text().split()) == sorted(record.outcome for record in calls)
+    # Its header makes one tenant of all identities, so the neighbour is starved.
+    assert {record.outcome for record in calls if record.identity == "tenant-2"} == {"rejected"}
+    assert result.code == 1, result.output
+    aggregated = next(line for line in result.output.splitlines() if "Aggregated" in line).split()
+    assert aggregated[1:3] == [str(len(calls)), "0(0.00%)"]
+
+
+def test_a_spent_quota_is_explained_and_a_reset_hook_clears_it(tmp_path, demo):
+    plan = demo.plan().replace("{run}", "the-same")
+    assert run_plan(tmp_path, plan, *FLOOD).code == 0
+
+    spent = run_plan(tmp_path, plan, "--experiments", "flood,reconnect")
+    assert spent.code == 3, spent.output
+    problems = {ended.experiment: ended.problem for ended in spent.history.of(ExperimentEnded)}
+    assert "quota is already spent. Wait 60s" in problems["flood"]
+    assert problems["reconnect"].startswith("skipped")
+    assert spent.report["counts"]["sent"] == 1
+
+    hook = f'[hooks]\nreset = "{demo.admin}/reset?identity={{identity}}-the-same"'
+    reset = run_plan(tmp_path, plan + hook, *FLOOD)
+    assert reset.code == 0, reset.output
+    assert [(ran.hook, ran.identity, ran.ok) for ran in reset.history.of(HookRan)] == [("reset", "tenant-1", True)]
+    assert len(list((tmp_path / "out" / "earlier").iterdir())) == 2
+
+
+def test_a_failed_hook_skips_what_follows_and_shows_no_secret(tmp_path, demo):
+    hook = """[hooks]\nreset = ["sh", "-c", "echo no such key $0; exit 7", "${KEY}"]"""
+    plan = demo.plan().replace("{run}", "unreset") + hook
+    result = run_plan(tmp_path, plan, "--experiments", "flood,reconnect", env={"KEY": "not-for-reports"})
+    assert result.code == 3, result.output
+    assert result.experiment("flood")["problem"] == "the reset hook failed: sh exited with 7: no such key [removed]"
+    assert result.report["counts"]["sent"] == 0
+
+
+def test_the_target_s_own_counter_stands_in_for_the_meter(tmp_path):
+    counter = "provider={source='prometheus', url='/metrics', metric='demo_provider_calls_total'}"
+    result = run_plan(tmp_path, None, *FLOOD, "--set", counter, "--set", "flood={total=80, duplicates=9, over=1}")
+    reads = [(read.target, read.calls) for read in result.history.of(CounterRead) if read.experiment == "flood"]
+    assert reads == [("sampling", 20), ("tools", 20)], result.output
+    metrics = (result.folder / "metrics.prom").read_text()
+    assert total(metrics, "injflood_provider_calls_total") == result.report["counts"]["provider_calls"]
+    assert total(metrics, "injflood_provider_tokens_total") is None
