@@ -119,7 +119,7 @@ class Board:
         """A host that handles one trigger at a time will not call for this identity while we hold another's call."""
         oldest = next(iter(self._starting), None)
         stalled = oldest and monotonic() - max(oldest.started, self._last_call) > self.patience / 3
-        if stalled and self._held and not self.habits.takes_turns:
+        if oldest and stalled and oldest.started > self._made_room and self._held and not self.habits.takes_turns:
             self._made_room = monotonic()
             for held in self._held.values():
                 held.release()

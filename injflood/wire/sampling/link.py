@@ -23,6 +23,7 @@ class Link:
         self.callers: WeakSet[Caller] = WeakSet()
         self.held: HeldCall | None = None
         self.retired = False
+        self.tried_twice = False
         self.failure: Reading | None = None
         """Why the last visit brought no usable call."""
         self.result: Result | None = None
@@ -57,13 +58,13 @@ class Link:
         return self._waiting.popleft() if self.needs_call and self._waiting else None
 
     def arrived(self) -> None:
-        self.failure = None
+        self.failure, self.tried_twice = None, False
         self._warm.set()
         self.try_again()
 
     def missed(self, code: str, detail: str) -> None:
         """The requests that this visit was for end unsent."""
-        self.failure = fault(UNSENT, code, detail)
+        self.failure, self.tried_twice = fault(UNSENT, code, detail), False
         self._warm.set()
         while request := self.take():
             request.end(self.failure)

@@ -54,7 +54,8 @@ class ResultReader:
         elif succeeded:
             return Result(refusal or self._silence(text), reply=parse(body), status=status)
         reading = self._classifier.http(200 if succeeded else status, headers, body)
-        if refusal and not _has_code(error) and (reading[0] not in REFUSED or refusal[0] == BREAKER_OPEN):
+        unmatched = succeeded or reading[0] not in REFUSED
+        if refusal and not _has_code(error) and (unmatched or (reading[0], refusal[0]) == (REJECTED, BREAKER_OPEN)):
             reading = (*refusal[:4], reading[4], reading[5])
         problem = f"HTTP {status}" + (f", error {reading[1]}" if _has_code(error) else "")
         if succeeded and reading[0] == ERROR and not _has_code(error):

@@ -93,9 +93,10 @@ class Visit:
         while not (self.call or self._result) and self._wait(deadline):
             pass
         result = self._result
-        if result and not self.call and (self.turned_away or (habits.may_stumble and result.problem)):
+        our_doing = result and (self.turned_away or (habits.may_stumble and result.problem))
+        if our_doing and not self.call and not self.link.tried_twice:
             # No sampling request has been sent, so this retries nothing that a limiter could count.
-            habits.may_stumble = self.expects_call = False
+            self.link.tried_twice, self.expects_call = True, False
             self.link.try_again()
             return False
         if result and not self.call and not result.problem:
