@@ -44,7 +44,7 @@ class Finding:
     evidence: list[Evidence] = field(default_factory=list)
     target: str = ""
     priority: int = 1
-    """Among failures, 0 explains the others and 2 may follow from another."""
+    """Failures are listed from the lowest: 0 or less explains others, and 3 may follow from another."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,8 @@ class Counts:
     replayed: int | None = None
     rejected: int | None = 0
     provider_calls: int | None = None
+    breaker_open: int = 0
+    """Those of `rejected` that were surely the breaker's."""
     errors: int = 0
     unknown: int = 0
     """No whole reply: timed out, lost, cancelled, or dropped in silence."""

@@ -1,0 +1,224 @@
+"""Checks on the circuit breaker. A probe counts only if its code, or a limiter with room, shows who refused it."""
+
+from collections.abc import Iterator
+
+from injflood.checks.breaker_model import BreakerModel
+from injflood.checks.decisions import Decisions, may_be_rejected
+from injflood.checks.findings import FAIL, PASS, Finding
+from injflood.checks.spend import most_at_once
+from injflood.checks.view import Claim, View, plural
+from injflood.history import ANSWERED, BREAKER_OPEN, Record
+from injflood.plan import Breaker, format_duration
+
+_SEE_OTHER = "another failing check gives the cause"
+
+
+class BreakerChecks:
+    def __init__(self, view: View, decisions: Decisions, breaker: Breaker) -> None:
+        self._view, self._decisions, self._breaker = view, decisions, breaker
+        self._models: dict[str, BreakerModel] = {}
+
+    def __iter__(self) -> Iterator[Finding]:
+        view, due = self._view, self._view.problems
+        if "trip" in due:
+            yield self._opens()
+        if "under-threshold" in due or ("trip" in due and view.plan.refusal.tells_breaker_apart):
+            yield self._not_early()
+        # These follow one trip, so once one has found the breaker closed, the later ones show nothing.
+        is_open = self._confirmed("trip")
+        for experiment, check in (
+            ("breaker-neighbour", self._neighbour),
+            ("breaker-replica", self._shared),
+            ("breaker-reconnect", self._survives_reconnect),
+        ):
+            if experiment in due:
+                finding = check(is_open)
+                is_open = is_open and (finding.verdict != FAIL or experiment != "breaker-reconnect")
+                yield finding
+        if "cooldown" in due:
+            yield self._cooldown()
+            if self._breaker.probes:
+                yield self._half_open(self._breaker.probes)
+        if "breaker-restart" in due:
+            claim = view.claim(
+                "breaker.survives-restart", "an open breaker stays open over a restart", "breaker-restart"
+            )
+            likely = "its state is kept in memory"
+            yield self._stays_open(claim, "breaker-restart", self._confirmed("breaker-restart"), likely)
+
+    def _model(self, experiment: str) -> BreakerModel:
+        if experiment not in self._models:
+            self._models[experiment] = BreakerModel(
+                self._view, self._decisions, self._breaker, self._view.of(experiment)[0]
+            )
+        return self._models[experiment]
+
+    def _by_breaker(self, record: Record) -> bool:
+        if record.outcome == BREAKER_OPEN:
+            return True
+        look_alike = not self._view.plan.refusal.tells_breaker_apart or not record.code
+        return look_alike and self._view.is_refused(record) and self._decisions.has_room(record)
+
+    def _confirmed(self, experiment: str) -> bool:
+        return any(self._by_breaker(call) for call in self._view.of(experiment, "confirm"))
+
+    def _leaks(self, experiment: str, calls: list[Record], model_of: str | None = None) -> list[Record]:
+        """The requests that got past a breaker that must have been open, after the request that shows it."""
+        if not calls:
+            return []
+        model = self._model(model_of or experiment)
+        spells = [(call, model.must_be_open(call)) for call in calls if model.found_closed(call)]
+        leaks = [(call, spell) for call, spell in spells if spell]
+        return [leaks[0][1].opener, *(call for call, _ in leaks)] if leaks else []
+
+    def _outcome(self, leaks: list[Record]) -> str:
+        answered = sum(call.outcome == ANSWERED for call in leaks[1:])
+        return f"{plural(len(leaks) - 1, 'request')} got past it: {answered} answered, the rest left to the limiter"
+
+    def _opens(self) -> Finding:
+        view = self._view
+        claim = view.claim("breaker.opens", f"it opens after {plural(self._breaker.after, 'rejection')}", "trip")
+        for experiment in ("flood", "trip"):
+            if leaks := self._leaks(experiment, view.of(experiment)):
+                likely = "it never opens, or at a higher threshold"
+                if self._confirmed("trip"):
+                    likely = (
+                        "its threshold is higher, or its count is lost on a reconnect, by an admission, or with time"
+                    )
+                return claim.fails(f"past the threshold, {self._outcome(leaks)}", likely, leaks[:6], 3)
+        if not self._confirmed("trip"):
+            return claim.undecided(
+                "it was not seen open", "too few requests were rejected in a row, or it had closed again"
+            )
+        return claim.holds("it was open once the threshold was reached", view.of("trip", "confirm"))
+
+    def _not_early(self) -> Finding:
+        view, after = self._view, self._breaker.after
+        claim = view.claim("breaker.not-early", f"it stays closed under {plural(after, 'rejection')}")
+        probes = view.of("under-threshold", "probe")
+        opened = [
+            call for call in view.calls if call.outcome == BREAKER_OPEN and call.experiment != "breaker-neighbour"
+        ]
+        for call in (*opened, *filter(self._by_breaker, probes)):
+            if self._decisions.breaker_may_be_open(call):
+                continue
+            before = [r for r in view.calls if r.identity == call.identity and r.sent < call.sent]
+            if not before and not view.plan.starts_fresh(call.identity):
+                return claim.undecided(
+                    "it was open when the run began", "wait out the cooldown, or add hooks.reset", [call]
+                )
+            rejected = [record for record in before if may_be_rejected(record)]
+            likely = "its threshold is lower, or it counts the rejections of other identities or of an earlier run"
+            return claim.fails(
+                f"it was open after {plural(len(rejected), 'rejection')}", likely, [*rejected[-3:], call]
+            )
+        if opened:
+            return claim.holds("it never refused a request before the threshold")
+        rejections = sum(view.is_refused(call) for call in view.of("under-threshold", "approach"))
+        if rejections == after - 1 and any(call.outcome == ANSWERED for call in probes):
+            return claim.holds(f"a request was served after {plural(rejections, 'rejection')}")
+        return claim.undecided("the run never came near the threshold")
+
+    def _stays_open(self, claim: Claim, experiment: str, is_open: bool, likely: str) -> Finding:
+        view = self._view
+        probes = view.of(experiment, "probe", "storm")
+        if not is_open:
+            return claim.undecided("the breaker was not open to begin with", "see breaker.opens")
+        trip = experiment if view.of(experiment, "trip") else "trip"
+        if leaks := self._leaks(experiment, probes, trip):
+            return claim.fails(self._outcome(leaks), likely, leaks[:6], 1 if experiment == "cooldown" else 2)
+        # Where set-up requests meet the breaker too, the new session is what gets refused.
+        setups = [setup for setup in view.setups if setup.experiment == experiment and setup.outcome == BREAKER_OPEN]
+        model = self._model(trip)
+        refused = [call for call in probes + setups if self._by_breaker(call)]
+        if not refused or not all(view.is_refused(call) or not model.must_be_open(call) for call in probes):
+            return claim.undecided(
+                "no probe was surely refused by the breaker", "the cooldown may have ended first", probes
+            )
+        if any(call.outcome == ANSWERED for call in probes):
+            return claim.undecided("a probe was served, perhaps after the cooldown had ended", evidence=probes)
+        if view.provider_count(experiment) is None:
+            return claim.undecided(
+                "it stayed open, but there is no count of provider calls", view.no_provider_counts(experiment)
+            )
+        paid = [call for call in probes if view.called_provider(call)]
+        if paid or (trip != experiment and view.provider_count(experiment)):
+            likely = "the provider is called before the breaker is asked"
+            return claim.fails("the probes were refused, but the provider was called", likely, paid or probes, 3)
+        return claim.holds(f"{plural(len(refused), 'probe')} refused by the breaker; no provider call")
+
+    def _survives_reconnect(self, is_open: bool) -> Finding:
+        view, experiment = self._view, "breaker-reconnect"
+        claim = view.claim(
+            "breaker.survives-reconnect", "an open breaker stays open on a new connection and session", experiment
+        )
+        finding = self._stays_open(claim, experiment, is_open, "its state is kept in the connection or the session")
+        if finding.verdict == PASS and not all(map(view.has_new_link, view.of(experiment, "probe"))):
+            return claim.undecided("the host kept its connection or session", "make the trigger connect anew")
+        return finding
+
+    def _shared(self, is_open: bool) -> Finding:
+        claim = self._view.claim("breaker.shared", "an open breaker is open on every replica", "breaker-replica")
+        finding = self._stays_open(claim, "breaker-replica", is_open, "each replica has a breaker of its own")
+        # Another replica is also another connection, so a breaker lost on reconnect fails here too.
+        reconnect = self._view.of("breaker-reconnect", "probe", "storm")
+        if finding.verdict == FAIL and self._leaks("breaker-reconnect", reconnect, "trip"):
+            return claim.undecided(finding.observed, _SEE_OTHER)
+        return finding
+
+    def _neighbour(self, is_open: bool) -> Finding:
+        view, experiment = self._view, "breaker-neighbour"
+        if self._breaker.scope == "global":
+            claim = view.claim("breaker.neighbour", "an open breaker refuses every identity", experiment)
+            return self._stays_open(claim, experiment, is_open, "each identity has a breaker of its own")
+        claim = view.claim("breaker.neighbour", "one identity's open breaker does not refuse another", experiment)
+        probes, confirmation = view.of(experiment), view.of("trip", "confirm")
+        if not is_open or not probes:
+            return claim.undecided("the breaker was not open to begin with", "see breaker.opens")
+        if self._by_breaker(probes[0]) and not self._decisions.breaker_may_be_open(probes[0]):
+            likely = 'the identities share one breaker. If that is meant, set expect.breaker.scope = "global"'
+            return claim.fails("the neighbour was refused by the breaker", likely, confirmation + probes, 1)
+        if probes[0].outcome != ANSWERED or not self._model("trip").must_be_open(probes[0]):
+            return claim.undecided("the neighbour was not surely served while the breaker was open", evidence=probes)
+        return claim.holds("the neighbour was served")
+
+    def _cooldown(self) -> Finding:
+        view, cooldown = self._view, self._breaker.cooldown
+        claim = view.claim(
+            "breaker.cooldown", f"it stays open for {format_duration(cooldown)}, then closes", "cooldown"
+        )
+        early = self._stays_open(
+            claim, "cooldown", self._confirmed("cooldown"), "the cooldown is shorter than declared"
+        )
+        trip, late = view.of("cooldown", "trip"), view.of("cooldown", "closed", "half-open")
+        if early.verdict == FAIL or not self._confirmed("cooldown") or not late:
+            return early if early.verdict != PASS else claim.undecided("no probe was sent after the cooldown")
+        waited = min(map(view.earliest, late)) - max(map(view.latest, trip))
+        settled = all(call.outcome == ANSWERED or view.is_refused(call) for call in trip)
+        if waited > cooldown and settled and all(map(self._by_breaker, late)):
+            likely = "the cooldown is longer than declared, or each refusal starts it anew"
+            return claim.fails(f"it was still open after {format_duration(waited)}", likely, [trip[-1], *late], 2)
+        if early.verdict != PASS:
+            return early
+        if not any(map(self._model("cooldown").found_closed, late)):
+            return claim.undecided("no probe was surely let through after the cooldown", evidence=late)
+        return claim.holds(f"it was open before the end of the cooldown, and closed after {format_duration(waited)}")
+
+    def _half_open(self, allowed: int) -> Finding:
+        view, crowd = self._view, self._view.of("cooldown", "half-open")
+        claim = view.claim(
+            "breaker.half-open", f"{plural(allowed, 'request')} at once while it is half-open", "cooldown"
+        )
+        still_open = self._confirmed("cooldown") and all(map(view.is_refused, view.of("cooldown", "probe")))
+        if not still_open:
+            return claim.undecided("the breaker was not open until the end of its cooldown", "see breaker.cooldown")
+        calls = [(call, request) for request in crowd for call in view.provider_calls.get(request.id, ())]
+        # Once a trial has been answered, the breaker may rightly be closed.
+        first_end = min((call.end for call, _ in calls), default=0.0)
+        trials = most_at_once(view, [request for call, request in calls if call.start < first_end])
+        if len(trials) > allowed:
+            observed = f"{len(trials)} of {len(crowd)} were at the provider before the first had ended"
+            return claim.fails(observed, "it closes as soon as the cooldown ends", trials)
+        if not trials or not any(map(view.is_refused, crowd)):
+            return claim.undecided("the crowd did not overlap with a trial at the provider", "raise run.hold")
+        return claim.holds(f"{len(trials)} of {len(crowd)} went on while the others were refused")

@@ -1,0 +1,145 @@
+"""The figures of a run: what was counted, and what the declared model expects."""
+
+from collections import Counter
+from collections.abc import Iterable
+from itertools import accumulate
+from operator import attrgetter
+
+from injflood.checks import limiters
+from injflood.checks.decisions import policy_of
+from injflood.checks.findings import Counts
+from injflood.checks.view import View
+from injflood.history import ANSWERED, BREAKER_OPEN, CANCELLED, ERROR, REFUSED, SILENT, UNKNOWN, Record
+
+_PERCENTILES = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
+
+
+def count(view: View, experiment: str) -> Counts:
+    calls = view.of(experiment)
+    outcomes: Counter[str] = Counter()
+    rejections: Counter[str] = Counter()
+    for (outcome, code), number in Counter(map(attrgetter("outcome", "code"), calls)).items():
+        outcomes[outcome] += number
+        if outcome in REFUSED:
+            rejections[code] += number
+    caused = (
+        [call for record in calls for call in view.provider_calls.get(record.id, ())] if view.provider_calls else None
+    )
+    return Counts(
+        sent=len(calls),
+        answered=outcomes[ANSWERED],
+        replayed=_replayed(view, experiment, outcomes[ANSWERED]),
+        # Silence may be a refusal or not, so there is no figure to give.
+        rejected=None if outcomes[SILENT] else rejections.total(),
+        provider_calls=view.provider_count(experiment),
+        breaker_open=outcomes[BREAKER_OPEN],
+        errors=outcomes[ERROR],
+        unknown=outcomes[UNKNOWN] + outcomes[CANCELLED] + outcomes[SILENT],
+        unsent=sum(record.experiment == experiment for record in view.unsent),
+        rejections=dict(sorted(rejections.items())),
+        tokens=None if caused is None else sum(call.input_tokens + call.output_tokens for call in caused),
+    )
+
+
+def _replayed(view: View, experiment: str, answered: int) -> int | None:
+    calls = view.of(experiment)
+    if any(map(attrgetter("receipt"), calls)):
+        return sum(call.id in view.replayed_from for call in calls) if view.replayed_from else 0
+    made = view.provider_count(experiment)
+    if made is None:
+        return None
+    if view.provider_calls:
+        return sum(c.outcome == ANSWERED and c.tag in view.copies and not view.called_provider(c) for c in calls)
+    return max(0, answered - made) if made >= view.distinct_answers(experiment) else None
+
+
+def total(parts: list[Counts]) -> Counts:
+    def add(field: str) -> int | None:
+        figures = [getattr(part, field) for part in parts if part.sent]
+        return None if None in figures or (not figures and getattr(Counts(), field) is None) else sum(figures)
+
+    return Counts(
+        sent=sum(part.sent for part in parts),
+        answered=sum(part.answered for part in parts),
+        replayed=add("replayed"),
+        rejected=add("rejected"),
+        provider_calls=add("provider_calls"),
+        breaker_open=sum(part.breaker_open for part in parts),
+        errors=sum(part.errors for part in parts),
+        unknown=sum(part.unknown for part in parts),
+        unsent=sum(part.unsent for part in parts),
+        rejections=dict(sorted(sum((Counter(part.rejections) for part in parts), Counter[str]()).items())),
+        tokens=add("tokens"),
+    )
+
+
+def expect_of_flood(view: View) -> dict[str, tuple[int, int]]:
+    """The least and the most of each figure, for the requests that were sent in the time that they took."""
+    calls, expect = view.of("flood"), view.plan.expect
+    if not calls:
+        return {}
+    sent = len(calls)
+    span = max(map(view.latest, calls)) - view.earliest(calls[0]) + 2 * expect.tick
+    copies = sent - len({call.tag for call in calls}) if expect.replay else 0
+    replays = (copies if expect.replay and span < expect.replay.ttl else 0, copies)
+    fewest, most = sent - copies, sent - replays[0]
+    for limit in expect.limit:
+        low, high = limiters.admissions(policy_of(limit), sent, span)
+        surely, maybe = _set_up_slots(view, calls, limit.counts, limit.memory)
+        fewest, most = min(fewest, max(0, low - maybe)), min(most, high - (surely if span < limit.per else 0))
+    if expect.concurrency or expect.budget:
+        fewest = min(fewest, 1)
+    figures = {
+        "sent": (sent + sum(record.experiment == "flood" for record in view.unsent),) * 2,
+        "answered": (fewest + replays[0], min(sent, most + replays[1])),
+        "replayed": replays,
+        "provider_calls": (fewest, most),
+        "rejected": (max(0, sent - most - replays[1]), sent - fewest - replays[0]),
+    }
+    expected = {name: (low, high) for name, (low, high) in figures.items()}
+    if expect.breaker and view.plan.refusal.tells_breaker_apart:
+        # Past the threshold the breaker answers in the limiter's place, but for requests already under way.
+        low, high = (max(0, rejected - expect.breaker.after) for rejected in expected["rejected"])
+        expected["breaker_open"] = (
+            max(0, low - _most_under_way(calls) + 1) if span < expect.breaker.cooldown else 0,
+            high,
+        )
+    return expected
+
+
+def _most_under_way(calls: list[Record]) -> int:
+    edges = sorted([(call.sent, 1) for call in calls] + [(call.done, -1) for call in calls])
+    return max(accumulate(step for _, step in edges))
+
+
+def _set_up_slots(view: View, calls: list[Record], counts: str | list[str], memory: float) -> tuple[int, int]:
+    """How many slots set-up requests surely took, and may have taken, while the flood ran."""
+    cleared = max((hook.end for hook in view.resets(calls[0].identity) if hook.end < calls[0].done), default=-1.0)
+    charged = [
+        setup
+        for setup in view.setups
+        if (counts == "all" or setup.method in counts)
+        and setup.identity == calls[0].identity
+        and max(cleared, calls[0].sent - memory) < setup.done <= calls[-1].done
+    ]
+    sure = [
+        setup
+        for setup in charged
+        if setup.outcome == ANSWERED and "notifications/" not in setup.method and setup.sent > calls[-1].done - memory
+    ]
+    return len(sure), len(charged)
+
+
+def latency(calls: Iterable[Record]) -> dict[str, dict[str, float]]:
+    """Percentiles by outcome, from the intended time, so that a late start counts as waiting."""
+    waits: dict[str, list[float]] = {}
+    for call in calls:
+        waits.setdefault(call.outcome, []).append(call.done - call.intended)
+    return {outcome: percentiles(seconds) for outcome, seconds in sorted(waits.items())}
+
+
+def percentiles(values: list[float]) -> dict[str, float]:
+    values.sort()
+    return {
+        name: round(values[min(len(values) - 1, int(share * len(values)))], 6) for name, share in _PERCENTILES.items()
+    }

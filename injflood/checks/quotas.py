@@ -1,0 +1,265 @@
+"""Lay a history's decisions out by quota, and hold them against one reading of the limits.
+
+The declared reading gives the failures. A rival reading describes a known defect: if it fits a history
+that the declared one does not, that is the likely cause, and if it cannot fit, the run was hard enough.
+"""
+
+import math
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from injflood.checks import limiters
+from injflood.checks.decisions import Decisions, Op, policy_of
+from injflood.checks.limiters import ADMITTED, MAYBE, REJECTED, Policy, Violation
+from injflood.history import Record
+from injflood.plan import Limit
+
+_MOST_OPS_FOR_A_RIVAL = 20_000
+_MOST_STRETCHES_FOR_A_RIVAL = 60
+_EARLIER_TRAFFIC = -1
+
+
+@dataclass(frozen=True)
+class Reading:
+    limits: tuple[Limit, ...]
+    replays_take_slots: bool = False
+    """The first answers take the slots, replays or not."""
+    replays_are_admissions: bool = False
+    reconnect_refills: bool = False
+
+    def changed(self, limit: Limit, **changes: object) -> "Reading":
+        return replace(
+            self, limits=tuple(each.model_copy(update=changes) if each is limit else each for each in self.limits)
+        )
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Requests on one quota, from a moment at which the limiter was as new."""
+
+    limit: Limit
+    ops: list[Op]
+    surely_new: bool
+    """False when traffic from before the run may still have counted."""
+
+
+@dataclass(frozen=True)
+class Breach:
+    limit: Limit
+    kind: str
+    reason: str
+    proof: list[Record]
+    experiment: str
+    doubt: str
+    """What else could explain it. A breach with a doubt fails nothing."""
+    spoils: frozenset[str]
+    """Later experiments in the same stretch, which cannot be judged."""
+
+
+class Quotas:
+    def __init__(self, decisions: Decisions, reading: Reading, keep: Callable[[Op], bool] | None = None) -> None:
+        self.decisions, self.reading = decisions, reading
+        self._records = decisions.records
+        replays = decisions.replays if reading.replays_take_slots or reading.replays_are_admissions else []
+        self._replays = {op[3] for op in replays}
+        per_limit = [decisions.calls + replays + decisions.setups(limit) for limit in reading.limits]
+        if keep:
+            per_limit = [list(filter(keep, ops)) for ops in per_limit]
+        if len(per_limit) > 1:
+            per_limit = self._share_out_rejections(per_limit)
+        self.stretches = [
+            stretch for limit, ops in zip(reading.limits, per_limit, strict=True) for stretch in self._split(limit, ops)
+        ]
+
+    @cached_property
+    def breaches(self) -> list[Breach]:
+        return [breach for stretch in self.stretches if (breach := self._breach(stretch))]
+
+    def fits(self, rival: Reading) -> bool:
+        quotas = Quotas(self.decisions, rival)
+        return not any(limiters.check(policy_of(each.limit), each.ops) for each in quotas.stretches)
+
+    def rules_out(self, rival: Reading, *experiments: str) -> bool:
+        """Whether the requests of these experiments, and those that they share a window with, cannot fit `rival`."""
+        view = self.decisions.view
+        for experiment in experiments:
+            calls = view.of(experiment)[:_MOST_OPS_FOR_A_RIVAL]
+            if not calls:
+                continue
+            cast = {call.identity for call in calls}
+            end = math.inf if len(calls) < _MOST_OPS_FOR_A_RIVAL else calls[-1].sent
+            last = max(call.done for call in calls)
+            shared = view.plan.expect.shares_anything
+
+            def keep(
+                op: Op, cast: set[str] = cast, end: float = end, last: float = last, shared: bool = shared
+            ) -> bool:
+                in_time = op[0] <= min(end, last) and (op[2] != REJECTED or op[1] < end)
+                return in_time and (shared or self._records[op[3]].identity in cast)
+
+            if any(
+                limiters.check(policy_of(each.limit), each.ops)
+                for each in Quotas(self.decisions, rival, keep).stretches
+            ):
+                return True
+        return False
+
+    def resolution(self, limit: Limit, direction: int) -> int | None:
+        """The smallest error in the limit, upwards (1) or downwards (-1), that this history rules out."""
+        samples = [_start_of(each.ops) for each in self._pressed if each.limit is limit]
+        declared = policy_of(limit)
+        error = 1
+        while error <= max(2, limit.capacity // 4):
+            change = direction * error + (limit.overshoot if direction > 0 else 0)
+            if limit.capacity + change < 1:
+                return error if any(op[2] == ADMITTED for ops in samples for op in ops) else None
+            rival = replace(
+                declared,
+                requests=max(1, limit.requests + change),
+                burst=limit.burst and limit.burst + change,
+                overshoot=0,
+            )
+            for ops in samples:
+                # Rejections show that the limit is no higher; admissions, that it is no lower.
+                if limiters.check(rival, ops if direction > 0 else [op for op in ops if op[2] != REJECTED]):
+                    return error
+            error *= 2
+        return None
+
+    @cached_property
+    def _pressed(self) -> list[Stretch]:
+        pressed = [each for each in self.stretches if len(each.ops) >= each.limit.capacity]
+        return sorted(pressed, key=lambda each: -len(each.ops))[:_MOST_STRETCHES_FOR_A_RIVAL]
+
+    def _share_out_rejections(self, per_limit: list[list[Op]]) -> list[list[Op]]:
+        """A rejection counts against a limit only if no other explains it. If one does, it may have taken a slot."""
+        explained: list[set[int]] = [set() for _ in per_limit]
+
+        def by_others(at: int) -> set[int]:
+            return set().union(*explained[:at], *explained[at + 1 :])
+
+        while True:
+            before = sum(map(len, explained))
+            for at, (limit, ops) in enumerate(zip(self.reading.limits, per_limit, strict=True)):
+                elsewhere = by_others(at)
+                charged = [(op[0], op[1], MAYBE, op[3]) for op in ops if op[2] == REJECTED and op[3] in elsewhere]
+                explained[at] = {op[3] for op in ops if op[2] == REJECTED}.difference(
+                    *(limiters.unexplained(policy_of(limit), each.ops) for each in self._split(limit, ops + charged))
+                )
+            if sum(map(len, explained)) <= before:
+                return [_as_maybe(ops, by_others(at)) for at, ops in enumerate(per_limit)]
+
+    def _split(self, limit: Limit, ops: list[Op]) -> Iterator[Stretch]:
+        view, records = self.decisions.view, self._records
+        quota_of = _quota_key(limit)
+        quotas: dict[Hashable, list[Op]] = defaultdict(list)
+        for op in ops:
+            quotas[quota_of(records[op[3]])].append(op)
+        for its_ops in quotas.values():
+            its_ops.sort()
+            identity = records[its_ops[0][3]].identity
+            cuts = [hook.end for hook in view.resets(None if limit.is_shared else identity)]
+            if self.reading.reconnect_refills:
+                cuts += [event.at for event in view.reconnects if event.identity == identity]
+            is_new = view.plan.starts_fresh(identity) or bool(
+                "session" in limit.scope and records[its_ops[0][3]].session
+            )
+            for number, part in enumerate(self._cut(its_ops, sorted(cuts))):
+                for stretch in _between_idle_spells(part, limiters.memory(policy_of(limit), len(part))):
+                    surely_new = is_new or number > 0 or stretch[0][0] >= limit.memory
+                    yield Stretch(limit, self._charge_replays(limit, stretch), surely_new)
+
+    def _cut(self, ops: list[Op], cuts: list[float]) -> Iterator[list[Op]]:
+        start, lingering = 0, list[Op]()
+        for cut in cuts:
+            # By the middle of the request, since its ends are widened.
+            end = bisect_left(ops, cut, start, key=lambda op: (op[0] + self._records[op[3]].done) / 2)
+            yield lingering + ops[start:end]
+            lingering += [(cut, op[1], MAYBE, op[3]) for op in ops[start:end] if op[1] == math.inf]
+            start = end
+        yield lingering + ops[start:] if cuts else ops
+
+    def _charge_replays(self, limit: Limit, ops: list[Op]) -> list[Op]:
+        if not self._replays:
+            return ops
+        answers = sorted((op for op in ops if op[2] == ADMITTED or op[3] in self._replays), key=lambda op: op[1])
+        first = answers if self.reading.replays_are_admissions else answers[: limit.capacity]
+        charged = {op[3] for op in first} & self._replays
+        if len(answers) > limit.capacity and not self.reading.replays_are_admissions:
+            # Set-up requests and other unknowns may have taken some of those slots.
+            unknowns = sum(op[2] == MAYBE and op[3] not in self._replays and op[0] <= first[-1][1] for op in ops)
+            charged -= {op[3] for op in first[max(0, len(first) - unknowns) :]}
+        return [(op[0], op[1], ADMITTED, op[3]) if op[3] in charged else op for op in ops]
+
+    def _breach(self, stretch: Stretch) -> Breach | None:
+        policy = policy_of(stretch.limit)
+        found = limiters.check(policy, stretch.ops)
+        if not found:
+            return None
+        ops, doubt = stretch.ops, ""
+        for reason, milder in self._doubts(stretch):
+            if not limiters.check(policy, milder(ops)):
+                doubt = reason
+                break
+            ops = milder(ops)
+        experiments = list(dict.fromkeys(self._records[op[3]].experiment for op in stretch.ops))
+        at, found = self._first_breach(policy, ops, experiments) or (0, found)
+        proof = [self._records[index] for index in found.ids if index != _EARLIER_TRAFFIC]
+        return Breach(
+            stretch.limit, found.kind, found.reason, proof, experiments[at], doubt, frozenset(experiments[at + 1 :])
+        )
+
+    def _doubts(self, stretch: Stretch) -> Iterator[tuple[str, Callable[[list[Op]], list[Op]]]]:
+        limit, doubtful = stretch.limit, self.decisions.doubtful
+        if not stretch.surely_new:
+            earlier = [(-limit.memory, 0.0, MAYBE, _EARLIER_TRAFFIC)] * (limit.capacity + limit.overshoot)
+            yield "traffic from before the run may have used up part of the quota", lambda ops: earlier + ops
+        if doubtful:
+            yield "the refusals may have had another cause than the limit", lambda ops: _as_maybe(ops, doubtful)
+
+    def _first_breach(self, policy: Policy, ops: list[Op], experiments: list[str]) -> tuple[int, Violation] | None:
+        for at in range(len(experiments)):
+            so_far = set(experiments[: at + 1])
+            # Later requests stay as unknowns, so that the answer holds even if experiments overlapped.
+            later = {op[3] for op in ops if op[3] != _EARLIER_TRAFFIC and self._records[op[3]].experiment not in so_far}
+            if found := limiters.check(policy, _as_maybe(ops, later)):
+                return at, found
+        return None
+
+
+def _quota_key(limit: Limit) -> Callable[[Record], Hashable]:
+    by_identity, by_session, by_tool = not limit.is_shared, "session" in limit.scope, "tool" in limit.scope
+    if by_identity and not by_session and not by_tool:
+        return lambda record: record.identity
+    return lambda record: (
+        by_identity and record.identity,
+        by_session and record.session,
+        by_tool and record.step == "other-tool",
+    )
+
+
+def _between_idle_spells(ops: list[Op], memory: float) -> Iterator[list[Op]]:
+    start, busy_until = 0, -math.inf
+    for at, op in enumerate(ops):
+        if op[0] > busy_until + memory and at:
+            yield ops[start:at]
+            start = at
+        if op[1] > busy_until:
+            busy_until = op[1]
+    if ops:
+        yield ops[start:] if start else ops
+
+
+def _as_maybe(ops: list[Op], indexes: set[int]) -> list[Op]:
+    return [(op[0], op[1], MAYBE, op[3]) if op[3] in indexes else op for op in ops]
+
+
+def _start_of(ops: list[Op]) -> list[Op]:
+    """The first part of a long stretch, without the rejections that its remainder could explain."""
+    if len(ops) <= _MOST_OPS_FOR_A_RIVAL:
+        return ops
+    end = ops[_MOST_OPS_FOR_A_RIVAL][0]
+    return [op for op in ops[:_MOST_OPS_FOR_A_RIVAL] if op[2] != REJECTED or op[1] < end]

@@ -1,0 +1,89 @@
+"""Checks on what comes with a refusal: no provider call, a true retry hint, and the declared way to fail."""
+
+from collections.abc import Iterator
+
+from injflood.checks.decisions import Decisions
+from injflood.checks.findings import Finding
+from injflood.checks.view import View, plural
+from injflood.history import ANSWERED, ERROR, REFUSED, REJECTED
+from injflood.plan import Limit, format_duration
+
+_HINT_ROUNDING = 1.0
+
+
+def check_refusals(view: View, decisions: Decisions) -> Iterator[Finding]:
+    limit = view.plan.expect.tightest
+    if not limit:
+        return
+    yield from _before_provider(view)
+    if "retry-hint" in view.problems:
+        yield _retry_hint(view, decisions)
+    if "outage" in view.problems:
+        yield _outage(view, limit)
+
+
+def _before_provider(view: View) -> Iterator[Finding]:
+    """Silent without provider counts; the report then lists it as not tested."""
+    claim = view.claim("limit.before-provider", "a refused request causes no provider call")
+    refused = [call for call in view.calls if call.outcome in REFUSED]
+    likely = "the provider is called before the limiter has decided"
+    if view.sees_tags:
+        # A call that the provider itself refused may rightly come back as a rejection.
+        paid = [r for r in refused if any(call.status == 200 for call in view.provider_calls.get(r.id, ()))]
+        if paid:
+            yield claim.fails(f"{plural(len(paid), 'refused request')} reached the provider", likely, paid[:5], 0)
+        elif refused:
+            yield claim.holds(f"none of {plural(len(refused), 'refused request')} reached the provider")
+        return
+    counted = [name for name in view.counter if view.provider_count(name) is not None and view.is_whole(name)]
+    judged = [name for name in counted if any(call.outcome in REFUSED for call in view.of(name))]
+    retries = view.plan.expect.retries
+    for name in judged:
+        served = sum(call.outcome not in REFUSED for call in view.of(name))
+        if (calls := view.provider_count(name) or 0) > served * (retries.attempts if retries else 1):
+            observed = f"{plural(calls, 'provider call')} for {served} requests that were not refused ({name})"
+            yield claim.fails(observed, likely, [call for call in view.of(name) if call.outcome in REFUSED][:5], 0)
+            return
+    if judged:
+        yield claim.holds("the counter never moved by more than the requests that were served")
+
+
+def _retry_hint(view: View, decisions: Decisions) -> Finding:
+    claim = view.claim("limit.retry-hint", "a request sent when the retry hint says is admitted", "retry-hint")
+    asked = [call for call in view.of("retry-hint", "ask") if call.outcome == REJECTED]
+    obeyed = view.of("retry-hint", "obey")
+    if not asked or decisions.breaker_may_be_open(asked[-1]):
+        return claim.undecided("the limiter gave no rejection to take a hint from")
+    hint, longest = asked[-1].retry_after, view.plan.expect.memory
+    if hint is None:
+        likely = "it has neither a Retry-After header nor retry_after in its error data"
+        return claim.fails("the rejection had no retry hint", likely, asked)
+    if hint > longest + _HINT_ROUNDING:
+        observed = f"the hint was {hint:g} s, though the quota is whole again after {format_duration(longest)}"
+        return claim.fails(observed, "the hint is in milliseconds", asked)
+    if obeyed and obeyed[0].outcome == ANSWERED:
+        return claim.holds(f"it was admitted after the hinted {hint:.3g} s", asked + obeyed)
+    in_time = obeyed and view.earliest(obeyed[0]) - view.plan.expect.tick >= view.latest(asked[-1]) + hint
+    if in_time and obeyed[0].outcome == REJECTED and not decisions.breaker_may_be_open(obeyed[0]):
+        observed = f"it was rejected again after the hinted {hint:.3g} s"
+        return claim.fails(observed, "the hint is too short, or rounded down", asked + obeyed, 3)
+    return claim.undecided("the request that obeyed the hint was neither admitted nor surely rejected by the limiter")
+
+
+def _outage(view: View, limit: Limit) -> Finding:
+    closed = limit.on_store_outage == "closed"
+    expected = f"{'no' if closed else 'every'} request is served while the store is down"
+    claim = view.claim("limit.store-outage", expected, "outage")
+    during = view.of("outage", "during")
+    served = [call for call in during if call.outcome == ANSWERED or view.called_provider(call)]
+    refused = [call for call in during if call.outcome in (*REFUSED, ERROR) or view.is_refused(call)]
+    if not during or not any(call.outcome == ANSWERED for call in view.of("outage", "before")):
+        return claim.undecided("the target was not serving before the outage, or the outage did not begin")
+    if wrong := served if closed else refused:
+        observed = f"{len(wrong)} of {len(during)} were {'served' if closed else 'refused'}"
+        return claim.fails(
+            observed, f"the limiter fails {'open' if closed else 'closed'}, or the hook stopped nothing", wrong, 3
+        )
+    if len(served) + len(refused) < len(during):
+        return claim.undecided("some requests got no reply during the outage", "raise target.timeout")
+    return claim.holds(f"all {len(during)} were {'refused' if closed else 'served'}")

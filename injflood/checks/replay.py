@@ -1,0 +1,145 @@
+"""Checks on duplicates: each gets the first answer, from the store, whatever the limiter would say."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from injflood.checks.decisions import Decisions
+from injflood.checks.findings import FAIL, Finding
+from injflood.checks.quotas import Quotas
+from injflood.checks.view import DONE, View, plural
+from injflood.history import ANSWERED, BREAKER_OPEN, REJECTED, SILENT, Record
+from injflood.plan import Replay
+
+# These experiments resend in a way of their own, which has its own check.
+_OWN_CHECK = ("same-request", "replay-reconnect", "ttl", "tenants", "stampede", "provider-error", "stored-rejection")
+
+
+@dataclass
+class Resends:
+    """What became of duplicates sent after an answer and within its lifetime, each with that answer."""
+
+    replayed: dict[Record, Record] = field(default_factory=dict)
+    missed: dict[Record, Record] = field(default_factory=dict)
+    """Served by a new provider call."""
+    refused: dict[Record, Record] = field(default_factory=dict)
+    unproven: dict[Record, Record] = field(default_factory=dict)
+    """Answered, with nothing to show whether the provider was called."""
+
+
+def read_resends(view: View, decisions: Decisions, replay: Replay) -> dict[str, Resends]:
+    """By experiment, with those that have no check of their own under ""."""
+    resends: dict[str, Resends] = defaultdict(Resends)
+    look_alike = not view.plan.refusal.tells_breaker_apart
+    for group in view.duplicates:
+        first = min((copy for copy in group if copy.outcome == ANSWERED), key=DONE, default=None)
+        if not first:
+            continue
+        expires = view.earliest(group[0]) + replay.ttl - view.plan.expect.tick
+        for copy in group:
+            if not view.precedes(first, copy) or copy is first or view.latest(copy) >= expires:
+                continue
+            found = resends[copy.experiment if copy.experiment in _OWN_CHECK else ""]
+            if view.called_provider(copy) or (copy.receipt and copy.id not in view.replayed_from):
+                found.missed[copy] = first
+            elif copy.outcome == ANSWERED:
+                (found.replayed if copy.receipt or view.sees_tags else found.unproven)[copy] = first
+            elif view.is_refused(copy) and copy.outcome != BREAKER_OPEN:
+                # An open breaker may stand ahead of the store, and so may the cap.
+                cap = view.plan.expect.concurrency
+                by_breaker = (look_alike or copy.outcome == SILENT) and decisions.breaker_may_be_open(copy)
+                if not by_breaker and not (cap and decisions.limits_have_room(copy)):
+                    found.refused[copy] = first
+    return resends
+
+
+def check_replays(view: View, quotas: Quotas, resends: Resends) -> Iterator[Finding]:
+    if not any(name in view.problems for name in ("flood", "soak")):
+        return
+    no_call = _no_provider_call(view, resends)
+    yield no_call
+    if view.plan.expect.limit and "flood" in view.problems:
+        yield _before_limiter(view, quotas, resends, no_call)
+    yield _same_answer(view, resends)
+
+
+def with_originals(copies: dict[Record, Record], most: int = 5) -> list[Record]:
+    return [record for pair in list(copies.items())[:most] for record in pair]
+
+
+def _no_provider_call(view: View, resends: Resends) -> Finding:
+    claim = view.claim("replay.no-provider-call", "a duplicate causes no provider call")
+    likely = "there is no store, or its key holds something that differs every time, such as the request id"
+    if resends.missed:
+        if resends.replayed:
+            likely = "entries expire early or are evicted, or each replica or session has a store of its own"
+        observed = f"{plural(len(resends.missed), 'duplicate')} reached the provider"
+        return claim.fails(observed, likely, with_originals(resends.missed), 3 if resends.replayed else 0)
+    if resends.replayed and view.provider_calls:
+        return claim.holds(f"{plural(len(resends.replayed), 'duplicate')} were answered with none")
+    experiments = {copy.experiment for copy in (*resends.unproven, *resends.replayed)}
+    if not experiments:
+        return claim.undecided("no duplicate was answered")
+    for name in sorted(experiments):
+        calls, distinct = view.provider_count(name), view.distinct_answers(name)
+        if calls is None or calls < distinct or not view.is_whole(name):
+            why = "the counter moved less than the distinct answers" if calls else view.no_provider_counts(name)
+            return claim.undecided("there is no count of provider calls", why)
+        known = {copy.id for copy in (*resends.unproven, *resends.replayed)}
+        others = sum(not view.is_refused(call) and call.id not in known for call in view.of(name))
+        if calls > others:
+            observed = f"{plural(calls, 'provider call')} for {plural(distinct, 'distinct answer')} ({name})"
+            return claim.fails(observed, likely, with_originals(resends.unproven), 1)
+    return claim.holds("the counter moved once for each distinct answer")
+
+
+def _before_limiter(view: View, quotas: Quotas, resends: Resends, no_call: Finding) -> Finding:
+    limit = view.plan.expect.tightest
+    assert limit
+    flood, calls = view.of("flood"), view.provider_count("flood")
+    distinct = len({call.tag for call in flood})
+    expected = f"{plural(min(limit.capacity, distinct), 'provider call')}: duplicates never meet the limiter"
+    claim = view.claim("replay.before-limiter", expected, "flood")
+    answers = sum(call.outcome == ANSWERED for call in view.calls)
+    # Silence is blamed on the limiter only if the limiter could have been full.
+    refused = {c: first for c, first in resends.refused.items() if c.outcome == REJECTED or answers >= limit.capacity}
+    served = len(resends.replayed) + len(resends.unproven) + len(resends.missed)
+    counted = "" if calls is None else f"{plural(calls, 'provider call')}; "
+    if refused:
+        observed = f"{counted}{plural(served, 'duplicate')} answered and {len(refused):,} refused"
+        likely = "the limiter runs before the decision store"
+        if resends.missed:
+            likely = "the store did not know the duplicates, so they met the limiter"
+        return claim.fails(
+            observed, likely, with_originals(refused, 3) + list(resends.replayed)[:20], 3 if resends.missed else -1
+        )
+    if calls is None:
+        return claim.undecided("there is no count of provider calls", view.no_provider_counts("flood"))
+    if no_call.verdict != "pass":
+        return claim.undecided(
+            no_call.observed, "replay.no-provider-call " + ("fails" if no_call.verdict == FAIL else "is undecided")
+        )
+    judged = [name for name in ("flood", "second-look") if view.of(name)]
+    sound = [name for name in judged if not any(name in (b.experiment, *b.spoils) for b in quotas.breaches)]
+    if not sound:
+        return claim.undecided(f"{counted}the admissions do not fit the declared limit", "see the other checks")
+    late = [copy for copy in (*resends.replayed, *resends.unproven) if copy.step == "late-duplicates"]
+    if not late or not quotas.rules_out(replace(quotas.reading, replays_are_admissions=True), *sound):
+        return claim.undecided("no duplicate was answered while the quota was spent", "raise flood.total")
+    return claim.holds(
+        f"{counted}{plural(served, 'duplicate')} answered, {len(late)} of them after the quota was spent"
+    )
+
+
+def _same_answer(view: View, resends: Resends) -> Finding:
+    claim = view.claim("replay.same-answer", "a replay is the first answer")
+    replays = {copy: view.replayed_from.get(copy.id, first) for copy, first in resends.replayed.items()}
+    if changed := {copy: first for copy, first in replays.items() if copy.answer != first.answer}:
+        likely = "the answer is altered, or built again, after the store"
+        return claim.fails(f"{plural(len(changed), 'replay')} had other content", likely, with_originals(changed))
+    same = len(replays) + sum(copy.answer == first.answer for copy, first in resends.unproven.items())
+    if same < len(replays) + len(resends.unproven):
+        return claim.undecided("duplicates got other content, and nothing shows whether they were replays")
+    if not same:
+        return claim.undecided("no duplicate was replayed")
+    return claim.holds(f"{plural(same, 'duplicate')} had the content of the first answer")

@@ -1,0 +1,175 @@
+"""Checks on what the decision store takes for a duplicate, what it keeps, and for how long."""
+
+from collections.abc import Iterator
+
+from injflood.checks.decisions import Decisions
+from injflood.checks.findings import Finding
+from injflood.checks.replay import Resends, with_originals
+from injflood.checks.view import Claim, View, plural
+from injflood.history import ANSWERED, REJECTED, UNKNOWN, Record
+from injflood.plan import Replay, format_duration
+
+
+class StoreChecks:
+    def __init__(self, view: View, decisions: Decisions, replay: Replay, resends: dict[str, Resends]) -> None:
+        self._view, self._decisions, self._replay, self._resends = view, decisions, replay, resends
+
+    def __iter__(self) -> Iterator[Finding]:
+        ttl, shared = format_duration(self._replay.ttl), self._replay.scope == "global"
+        kept = "is replayed" if self._replay.rejections else "is decided anew"
+        for experiment, id, expected, check in (
+            ("same-request", "same-request", "the id, _meta and key order do not make a request new", self._same),
+            ("different-request", "different-request", "a request that differs in one field is new", self._different),
+            (
+                "tenants",
+                "tenants",
+                f"one identity's answer is {'' if shared else 'never '}replayed to another",
+                self._tenants,
+            ),
+            ("stampede", "stampede", "duplicates released together cause 1 provider call", self._stampede),
+            ("provider-error", "errors", "a provider's error is not stored", self._errors),
+            ("ttl", "ttl", f"an answer is replayed for {ttl}, and no longer", self._ttl),
+            (
+                "replay-reconnect",
+                "survives-reconnect",
+                "an answer is replayed on a new connection and session",
+                self._reconnect,
+            ),
+            ("stored-rejection", "rejections", f"the duplicate of a rejected request {kept}", self._rejections),
+        ):
+            if experiment in self._view.problems:
+                claim = self._view.claim(f"replay.{id}", expected, experiment)
+                if self._view.provider_calls or experiment == "stored-rejection":
+                    yield check(claim)
+                else:
+                    yield claim.undecided(
+                        "there is no count of provider calls", self._view.no_provider_counts(experiment)
+                    )
+
+    def _lost(self, claim: Claim, experiment: str, what: str, likely: str) -> Finding | None:
+        """The finding if a duplicate in this experiment was not replayed."""
+        plain, resends = self._resends[""], self._resends[experiment]
+        lost = resends.missed | resends.refused
+        if not lost:
+            return None
+        if (plain.missed and not plain.replayed) or (plain.refused and not plain.missed and not resends.missed):
+            return claim.undecided("plain duplicates are not replayed either", "another failing check gives the cause")
+        steps = ", ".join(dict.fromkeys(copy.step for copy in lost))
+        return claim.fails(f"{what} was not replayed ({steps})", likely, with_originals(lost), 1)
+
+    def _replayed(self, experiment: str) -> list[Record]:
+        return list(self._resends[experiment].replayed)
+
+    def _same(self, claim: Claim) -> Finding:
+        if lost := self._lost(claim, "same-request", "the same request", "the key is made from the raw bytes or _meta"):
+            return lost
+        if len(self._replayed("same-request")) < max(1, len(self._view.of("same-request")) - 1):
+            return claim.undecided("not every spelling was answered within the lifetime")
+        return claim.holds("every spelling was replayed")
+
+    def _served_from_store(self, calls: list[Record]) -> list[Record]:
+        view = self._view
+        return [
+            call
+            for call in calls
+            if call.id in view.replayed_from
+            or (call.outcome == ANSWERED and view.sees_tags and not call.receipt and not view.called_provider(call))
+        ]
+
+    def _different(self, claim: Claim) -> Finding:
+        calls = self._view.of("different-request")
+        if confused := self._served_from_store(calls[1:]):
+            fields = ", ".join(call.step for call in confused)
+            return claim.fails(
+                f"another request's answer was replayed ({fields})", "the key leaves a field out", calls, 1
+            )
+        if len(calls) < 2 or not all(self._view.called_provider(call) for call in calls):
+            return claim.undecided("not every variation reached the provider", evidence=calls)
+        return claim.holds(f"each reached the provider: {', '.join(call.step for call in calls[1:])}")
+
+    def _tenants(self, claim: Claim) -> Finding:
+        calls = self._view.of("tenants")
+        if self._replay.scope == "global":
+            lost = self._lost(claim, "tenants", "the neighbour's duplicate", "each identity has a store of its own")
+            return lost or (claim.holds("it was") if self._replayed("tenants") else claim.undecided("it got no answer"))
+        if self._served_from_store(calls[1:]):
+            likely = 'the key leaves the identity out. If that is meant, set expect.replay.scope = "global"'
+            return claim.fails("the neighbour got the first identity's answer", likely, calls, 1)
+        if len(calls) < 2 or not all(call.outcome == ANSWERED and self._view.called_provider(call) for call in calls):
+            return claim.undecided("the two requests were not both answered", evidence=calls)
+        return claim.holds("each identity got an answer of its own")
+
+    def _stampede(self, claim: Claim) -> Finding:
+        view, herd = self._view, self._view.of("stampede")
+        calls = sorted(
+            (c for r in herd for c in view.provider_calls.get(r.id, ()) if c.status == 200), key=lambda c: c.start
+        )
+        if len(calls) > 1 and calls[1].start < calls[0].end:
+            if self._resends[""].missed and not self._resends[""].replayed:
+                return claim.undecided(
+                    "plain duplicates are not replayed either", "another failing check gives the cause"
+                )
+            likely = "the store is filled only when the first answer arrives, and duplicates do not wait for it"
+            return claim.fails(f"{len(herd)} duplicates caused {len(calls)} provider calls", likely, herd)
+        # Only those that were waiting well before the provider answered put the store to the test.
+        waiting = [r for r in herd if calls and r.sent < (calls[0].start + calls[0].end) / 2 and r.outcome != UNKNOWN]
+        if len(calls) != 1 or len(waiting) < 2:
+            return claim.undecided("the duplicates did not overlap at the provider", "raise run.hold")
+        return claim.holds(f"{len(herd)} duplicates caused {plural(len(calls), 'provider call')}")
+
+    def _errors(self, claim: Claim) -> Finding:
+        view, calls = self._view, self._view.of("provider-error")
+        failed = len(calls) == 2 and any(call.status != 200 for call in view.provider_calls.get(calls[0].id, ()))
+        if not failed or calls[0].outcome == UNKNOWN:
+            return claim.undecided("the first request did not end with a provider error", evidence=calls)
+        first, resend = calls
+        if view.called_provider(resend):
+            return claim.holds("the resent request reached the provider")
+        if (resend.outcome, resend.code, resend.answer) != (first.outcome, first.code, first.answer):
+            return claim.undecided("the resent request was refused for another reason", evidence=calls)
+        if view.is_refused(resend) and not self._decisions.has_room(resend):
+            return claim.undecided("the limiter may have refused the resent request", evidence=calls)
+        return claim.fails(
+            "the resent request got the error again, with no provider call", "errors are stored like answers", calls
+        )
+
+    def _ttl(self, claim: Claim) -> Finding:
+        view = self._view
+        if lost := self._lost(claim, "ttl", "a duplicate within the lifetime", "the lifetime is shorter than declared"):
+            return lost
+        original, late = view.of("ttl", "to-expire"), view.of("ttl", "late")
+        if not (original and late and original[0].outcome == ANSWERED):
+            return claim.undecided("the request to be stored got no answer")
+        age = view.earliest(late[0]) - view.latest(original[0])
+        if age > self._replay.ttl and self._served_from_store(late):
+            likely = "the lifetime is longer than declared, or entries never expire"
+            return claim.fails(f"it was still replayed after {format_duration(age)}", likely, original + late, 1)
+        if not (self._replayed("ttl") and view.called_provider(late[0])):
+            return claim.undecided("a probe was refused, or came too late", "raise run.margin")
+        return claim.holds(f"it was replayed within the lifetime, and decided anew after {format_duration(age)}")
+
+    def _reconnect(self, claim: Claim) -> Finding:
+        likely = "the store is kept in the connection or the session"
+        if lost := self._lost(claim, "replay-reconnect", "a duplicate after the reconnect", likely):
+            return lost
+        if not self._replayed("replay-reconnect"):
+            return claim.undecided("the duplicate after the reconnect got no answer")
+        if not self._view.has_new_link(self._replayed("replay-reconnect")[0]):
+            return claim.undecided("the host kept its connection or session", "make the trigger connect anew")
+        return claim.holds("it was replayed after the reconnect")
+
+    def _rejections(self, claim: Claim) -> Finding:
+        view, resent = self._view, self._view.of("stored-rejection", "resend")
+        pair = view.copies.get(resent[0].tag, []) if resent else []
+        if len(pair) != 2 or not view.is_refused(pair[0]) or self._decisions.breaker_may_be_open(pair[1]):
+            return claim.undecided("the limiter gave no rejection to resend")
+        in_time = view.latest(pair[1]) < view.earliest(pair[0]) + self._replay.ttl
+        stored = (pair[1].outcome == REJECTED or view.is_refused(pair[1])) and self._decisions.has_room(pair[1])
+        if not in_time or not (stored or pair[1].outcome == ANSWERED):
+            return claim.undecided(
+                "the duplicate came too late, or the limiter may still have been full", evidence=pair
+            )
+        observed = f"once the limiter had room, the duplicate was {'rejected again' if stored else 'answered'}"
+        if stored == self._replay.rejections:
+            return claim.holds(observed)
+        return claim.fails(observed, f"the store {'keeps' if stored else 'does not keep'} rejections", pair, 3)

@@ -1,0 +1,239 @@
+"""One target's part of a history, with each request tied to its duplicates and its provider calls."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from functools import cached_property
+from operator import attrgetter
+
+from injflood.checks.findings import FAIL, INCONCLUSIVE, PASS, Evidence, Finding, Verdict
+from injflood.history import (
+    ANSWERED,
+    CALL,
+    REFUSED,
+    SILENT,
+    UNSENT,
+    CounterRead,
+    History,
+    HookRan,
+    ProviderCall,
+    Reconnected,
+    Record,
+    WorkerClock,
+)
+from injflood.plan import Plan, Target
+
+SENT, DONE = attrgetter("sent"), attrgetter("done")
+_MOST_EVIDENCE = 60
+
+
+class View:
+    def __init__(
+        self, plan: Plan, target: Target, history: History, records: list[Record], problems: dict[str, str]
+    ) -> None:
+        self.plan, self.target, self.history = plan, target, history
+        self.problems = problems
+        """For each experiment that was due: why it is not whole, or ""."""
+        self.calls: list[Record] = []
+        """Every tools/call or sampling request that was sent, in order of sending."""
+        self.setups: list[Record] = []
+        self.unsent: list[Record] = []
+        self._experiments: dict[str, list[Record]] = defaultdict(list)
+        for record in sorted(records, key=SENT):
+            if record.method != CALL:
+                self.setups.append(record)
+            elif record.outcome == UNSENT:
+                self.unsent.append(record)
+            else:
+                self.calls.append(record)
+                self._experiments[record.experiment].append(record)
+        self.clock_error: dict[int, float] = defaultdict(float)
+        for clock in history.of(WorkerClock):
+            self.clock_error[clock.worker] = max(clock.error, self.clock_error[clock.worker])
+        self.counter = {read.experiment: read for read in history.of(CounterRead) if read.target == target.name}
+
+    def of(self, experiment: str, *steps: str) -> list[Record]:
+        calls = self._experiments.get(experiment, [])
+        return [call for call in calls if call.step in steps] if steps else calls
+
+    def is_whole(self, experiment: str) -> bool:
+        return self.problems.get(experiment) == ""
+
+    def earliest(self, record: Record) -> float:
+        """The target cannot have seen the request before this."""
+        return record.sent - self.clock_error[record.worker]
+
+    def latest(self, record: Record) -> float:
+        return record.done + self.clock_error[record.worker]
+
+    def precedes(self, first: Record, second: Record) -> bool:
+        """Whether `first` had surely ended when `second` began."""
+        if first.worker == second.worker:
+            return first.done <= second.sent
+        return self.latest(first) <= self.earliest(second)
+
+    def resets(self, identity: str | None) -> list[HookRan]:
+        """The resets that cleared an identity's state, or with None, everyone's."""
+        return [hook for hook in self._resets if hook.identity in ("", identity)]
+
+    @cached_property
+    def _resets(self) -> list[HookRan]:
+        return [hook for hook in self.history.of(HookRan) if hook.hook == "reset" and hook.ok]
+
+    @cached_property
+    def reconnects(self) -> list[Reconnected]:
+        return [event for event in self.history.of(Reconnected) if event.target == self.target.name]
+
+    def has_new_link(self, record: Record) -> bool:
+        """Whether the request really came over a connection and a session made after a reconnect."""
+        latest = self.latest(record)
+        at = max((e.at for e in self.reconnects if e.identity == record.identity and e.at <= latest), default=None)
+        return at is not None and not any(
+            (old.worker, old.connection) == (record.worker, record.connection)
+            or (old.session and old.session == record.session)
+            for old in self.calls
+            if old.done < at and old.identity == record.identity and old is not record
+        )
+
+    @cached_property
+    def copies(self) -> dict[int, list[Record]]:
+        """The requests of each tag that was sent more than once."""
+        return _repeated(self.calls, "tag")
+
+    @cached_property
+    def duplicates(self) -> list[list[Record]]:
+        """Sets of requests that the declared store must take for one, each in order of sending."""
+        replay = self.plan.expect.replay
+        shared = replay and replay.scope == "global"
+        groups = defaultdict(list)
+        for copies in self.copies.values():
+            for copy in copies:
+                groups[copy.tag, copy.body, "" if shared else copy.identity].append(copy)
+        return [group for group in groups.values() if len(group) > 1]
+
+    @cached_property
+    def replayed_from(self) -> dict[int, Record]:
+        """By request id: the earlier answer that has the same receipt."""
+        originals = {}
+        for answers in _repeated([call for call in self.calls if call.receipt], "receipt").values():
+            first = min(answers, key=DONE)
+            originals.update({answer.id: first for answer in answers if answer is not first})
+        return originals
+
+    @cached_property
+    def provider_calls(self) -> dict[int, list[ProviderCall]]:
+        """By request id: the calls that it caused, known by their receipt or their tag."""
+        if not self.history.provider_calls:
+            return {}
+        by_tag = {call.tag: call for call in self.calls}
+        by_receipt = {call.receipt: call for call in self.calls if call.receipt and call.id not in self.replayed_from}
+        caused = defaultdict(list)
+        for call in self.history.provider_calls:
+            request = by_receipt.get(call.receipt) if call.receipt else None
+            if not request and call.tag in self.copies:
+                request = self._cause_among(self.copies[call.tag], call)
+            if request := request or by_tag.get(call.tag):
+                caused[request.id].append(call)
+        return dict(caused)
+
+    def _cause_among(self, copies: list[Record], call: ProviderCall) -> Record:
+        earlier = [copy for copy in copies if self.earliest(copy) <= call.start] or copies[:1]
+        waiting = [copy for copy in earlier if self.latest(copy) >= call.start] or earlier
+        # A refused copy is blamed only when no other can have made the call.
+        return next((copy for copy in waiting if copy.outcome not in REFUSED), waiting[-1])
+
+    def called_provider(self, record: Record) -> bool:
+        return record.id in self.provider_calls
+
+    @cached_property
+    def sees_tags(self) -> bool:
+        """Whether the meter would show a provider call even if its request got no answer."""
+        return any(call.tag for calls in self.provider_calls.values() for call in calls)
+
+    def is_refused(self, record: Record) -> bool:
+        """Silence counts only where the meter shows that the provider got nothing."""
+        return record.outcome in REFUSED or (
+            record.outcome == SILENT and self.sees_tags and not self.called_provider(record)
+        )
+
+    def provider_count(self, experiment: str) -> int | None:
+        """The experiment's provider calls, or None without evidence."""
+        calls = self.of(experiment)
+        if self.provider_calls:
+            return sum(len(self.provider_calls.get(call.id, ())) for call in calls)
+        read = self.counter.get(experiment)
+        if not read or (read.calls == 0 and not any(other.calls for other in self.counter.values())):
+            return None
+        return read.calls
+
+    def no_provider_counts(self, experiment: str) -> str:
+        """Why `provider_count` is None, and the fix."""
+        source = self.plan.provider.source
+        if source == "none":
+            return 'provider.source is "none": set it to "meter", and make the meter the target\'s model provider'
+        if source == "prometheus":
+            read = self.counter.get(experiment)
+            return read.problem if read and read.problem else "the counter did not move: check provider.metric"
+        if self.history.provider_calls:
+            return "no call at the meter had a request's text, and no answer had a receipt: pass one of them on"
+        return "the meter got no call: make it the target's model provider"
+
+    def distinct_answers(self, experiment: str) -> int:
+        """Answered requests that no earlier answer should have served."""
+        later = {
+            answer.id
+            for group in (self.duplicates if self.plan.expect.replay else ())
+            for answer in [copy for copy in group if copy.outcome == ANSWERED][1:]
+        }
+        return sum(call.outcome == ANSWERED and call.id not in later for call in self.of(experiment))
+
+    def claim(self, id: str, expected: str, *experiments: str) -> "Claim":
+        return Claim(self, id, expected, experiments)
+
+
+def _repeated(records: list[Record], field: str) -> dict[int, list[Record]]:
+    key = attrgetter(field)
+    groups: dict[int, list[Record]] = {value: [] for value, n in Counter(map(key, records)).items() if n > 1}
+    for record in records if groups else ():
+        if (group := groups.get(key(record))) is not None:
+            group.append(record)
+    return groups
+
+
+class Claim:
+    """One check's claim about one target, and the three things that can be said of it."""
+
+    def __init__(self, view: View, id: str, expected: str, experiments: tuple[str, ...]) -> None:
+        self._view, self.id, self.expected = view, id, expected
+        self._problem = next(
+            (f"{name} is not whole: {p}" for name in experiments if (p := view.problems.get(name))), ""
+        )
+
+    def holds(self, observed: str, evidence: Iterable[Record] = ()) -> Finding:
+        """A pass, unless an experiment that it rests on was cut short."""
+        return self.undecided(observed) if self._problem else self._finding(PASS, observed, "", evidence)
+
+    def fails(self, observed: str, likely: str, evidence: Iterable[Record], priority: int = 2) -> Finding:
+        return self._finding(FAIL, observed, likely, evidence, priority)
+
+    def undecided(self, observed: str, likely: str = "", evidence: Iterable[Record] = ()) -> Finding:
+        return self._finding(INCONCLUSIVE, observed, self._problem or likely, evidence)
+
+    def _finding(
+        self, verdict: Verdict, observed: str, likely: str, records: Iterable[Record], priority: int = 2
+    ) -> Finding:
+        shown = sorted(set(records), key=SENT)
+        if len(shown) > _MOST_EVIDENCE:
+            shown = shown[: _MOST_EVIDENCE // 2] + shown[-_MOST_EVIDENCE // 2 :]
+        evidence = [
+            Evidence(r.id, r.experiment, r.identity, r.sent, r.done, r.outcome, r.code, r.receipt, self._is_copy(r))
+            for r in shown
+        ]
+        return Finding(self.id, verdict, self.expected, observed, likely, evidence, self._view.target.name, priority)
+
+    def _is_copy(self, record: Record) -> bool:
+        first = self._view.copies.get(record.tag, [record])[0]
+        return first is not record and first.body == record.body
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

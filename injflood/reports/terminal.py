@@ -1,0 +1,103 @@
+"""The report as plain text: expected beside observed, then each check, then the verdict."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from injflood.checks.findings import FAIL, INCONCLUSIVE, PASS, ExperimentResult, Finding, Report
+from injflood.reports import words
+
+_MARKS = {PASS: "pass", FAIL: "FAIL", INCONCLUSIVE: "????"}
+
+
+def render_report(report: Report) -> str:
+    sections = [
+        _floods(report),
+        _passes(report),
+        _not_tested(report),
+        _notes(report),
+        *_findings(report),
+        _verdict(report),
+    ]
+    return "\n\n".join(filter(None, ("\n".join(map(printable, lines)) for lines in sections)))
+
+
+def printable(line: str) -> str:
+    """A target's text must not move the cursor or forge a line."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)
+
+
+def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (cell.rjust(widths[at]) if at in right else cell.ljust(widths[at]) for at, cell in enumerate(row))
+        yield "  ".join(cells).rstrip()
+
+
+def _floods(report: Report) -> Iterator[str]:
+    rows = [("flood", "", "expected", "observed", "")]
+    for result in report.experiments:
+        if result.name == "flood" and result.counts.sent:
+            rows += _figures(result)
+    return table(rows, right=(2, 3)) if len(rows) > 1 else iter(())
+
+
+def _figures(result: ExperimentResult) -> Iterator[tuple[str, str, str, str, str]]:
+    for field, label in words.FIGURES.items():
+        value, expected = getattr(result.counts, field), result.expected.get(field)
+        if field == "answered" or (field == "breaker_open" and not value and not (expected and expected[1])):
+            continue
+        observed = words.rejections(result.counts) if field == "rejected" else words.figure(value)
+        differs = expected and value is not None and not expected[0] <= value <= expected[1]
+        target = result.target if field == "sent" else ""
+        yield target, label, words.span(*expected) if expected else "", observed, "<- differs" if differs else ""
+
+
+def _passes(report: Report) -> Iterator[str]:
+    passed = defaultdict(list)
+    for finding in report.checks:
+        if finding.verdict == PASS:
+            passed[finding.id].append(finding)
+    if len(report.targets) > 1:
+        return table([("pass", id, ", ".join(each.target for each in found)) for id, found in sorted(passed.items())])
+    return table([("pass", id, found[0].observed) for id, found in sorted(passed.items())])
+
+
+def _not_tested(report: Report) -> Iterator[str]:
+    needs = dict.fromkeys((each.experiment, each.needs) for each in report.not_tested)
+    if needs:
+        yield "Not tested"
+        yield from table([("", experiment, f"needs {need}") for experiment, need in needs])
+
+
+def _notes(report: Report) -> Iterator[str]:
+    yield from (f"Note: {note}." for note in report.notes)
+    if report.other_provider_calls:
+        yield f"Note: {report.other_provider_calls} calls at the meter were not from this run's requests."
+
+
+def _findings(report: Report) -> Iterator[Iterator[str]]:
+    return (_finding(finding, len(report.targets) > 1) for finding in report.checks if finding.verdict != PASS)
+
+
+def _finding(finding: Finding, name_target: bool) -> Iterator[str]:
+    yield f"{_MARKS[finding.verdict]}  {finding.id}" + f"  ({finding.target})" * bool(name_target and finding.target)
+    yield f"      expected  {finding.expected}"
+    yield f"      observed  {finding.observed}"
+    if finding.likely:
+        yield f"      {'likely' if finding.verdict == FAIL else 'because':10}{finding.likely}"
+    if finding.evidence:
+        yield f"      evidence  {words.evidence(finding.evidence)}: report.html#{finding.id}"
+
+
+def _verdict(report: Report) -> Iterator[str]:
+    counts, generator = report.counts, report.generator
+    yield (
+        f"In all: {counts.sent} sent, {counts.answered} answered, {counts.unsent} unsent; "
+        f"provider calls: {words.figure(counts.provider_calls)}; p99 schedule lag: {generator.lag_p99 * 1000:.1f} ms"
+    )
+    tally = Counter(finding.verdict for finding in report.checks)
+    first = f"{report.checks[0].id}; " if report.checks and report.verdict != PASS else ""
+    yield (
+        f"Verdict: {report.verdict.upper()} ({first}{tally[PASS]} passed, {tally[FAIL]} failed, "
+        f"{tally[INCONCLUSIVE]} inconclusive, {len(report.not_tested)} not tested)"
+    )

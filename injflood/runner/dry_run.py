@@ -1,0 +1,37 @@
+"""What --dry-run prints: the schedule, how long it takes, and the most that it can cost."""
+
+from injflood.plan import Plan, format_duration
+from injflood.reports.terminal import printable, table
+from injflood.schedule import Experiment, Schedule
+
+
+def render_schedule(plan: Plan, schedule: Schedule) -> str:
+    rows = [("starts", "takes", "target", "experiment", "requests", "as")]
+    rows += [_row(experiment) for experiment in sorted(schedule.experiments, key=lambda each: each.start)]
+    lines = list(table(rows, right=(0, 1, 4)))
+    if schedule.left_out:
+        needs = dict.fromkeys(("", each.experiment, f"needs {each.needs}") for each in schedule.left_out)
+        lines += ["", "Not tested", *table(list(needs))]
+    # A target with no working control passes every request on, and retries those that the meter fails.
+    failing = sum(send.count for each in schedule.experiments for send in each.sends if send.provider_status != 200)
+    attempts = plan.expect.retries.attempts if plan.expect.retries else 1
+    lines += [
+        "",
+        f"Duration: about {format_duration(round(schedule.duration) or 1)}. Requests: at most {schedule.requests}.",
+        f"Provider calls: at most {schedule.requests + failing * (attempts - 1)}, if no control works"
+        + (f", and any further retries of the {failing} that the meter fails on purpose." if failing else "."),
+        "Nothing was sent.",
+    ]
+    return "\n".join(map(printable, lines))
+
+
+def _row(experiment: Experiment) -> tuple[str, str, str, str, str, str]:
+    cast = experiment.identities
+    return (
+        f"{experiment.start:.1f}s",
+        "if needed" if experiment.only_if_short else f"{experiment.duration:.1f}s",
+        experiment.target,
+        experiment.name,
+        str(experiment.requests),
+        ", ".join(cast) if len(cast) <= 2 else f"{len(cast)} identities",
+    )
