@@ -59,6 +59,7 @@ class Client:
         """The pools with waiting requests, oldest first."""
         self.dials: set[gevent.Greenlet[Any, Any]] = set()
         self._sweeper: Any = None
+        self._sharing = gevent.get_hub().loop.timer(0, priority=-1)
 
     def pool(self, endpoint: Endpoint) -> "Pool":
         return Pool(self, endpoint)
@@ -76,6 +77,7 @@ class Client:
         for connection in list(self.connections):
             connection.close()
         gevent.killall(list(self.dials))
+        self._sharing.stop()
         self._sweep()
 
     def watch(self) -> None:
@@ -84,12 +86,23 @@ class Client:
             self._sweeper.start(self._sweep)
 
     def share_slots(self) -> None:
-        """Dial for waiting requests as far as the bound allows. A pool with no connection goes first."""
-        for pool in sorted(self.queued, key=lambda pool: pool.size):
-            while pool.short and (self.free_slots or self._evict()):
+        """Dial for waiting requests, once the loop has read the replies that may free connections for them."""
+        if self.queued and not self._sharing.active:
+            self._sharing.start(self._share_slots)
+
+    def _share_slots(self) -> None:
+        self._sharing.stop()
+        for pool in sorted(self.queued, key=lambda pool: pool.size):  # one with no connection goes first
+            # A dial costs ten requests, so a rush of them would turn a hiccup into a stall.
+            allowance, pool.moving = 1 if pool.moving else MAX_WAITING, False
+            while pool.short:
+                if not allowance:
+                    self.share_slots()
+                    break
+                if not (self.free_slots or self._evict()):
+                    return
                 pool.dial()
-            if pool.short:
-                return
+                allowance -= 1
 
     def _evict(self) -> bool:
         """Close a spare idle connection if there is one, else the oldest idle one."""
@@ -125,6 +138,8 @@ class Pool:
         self.idle: deque[Connection] = deque()
         self.size = 0
         """Connections, open or being dialled."""
+        self.moving = False
+        """Whether replies have been freeing connections for its queue."""
         self._client = client
         self._waiting: deque[Exchange] = deque()
         self._dialling = 0
@@ -176,6 +191,7 @@ class Pool:
         if not queued:
             self.idle.append(connection)
         elif self._waiting and (len(queued) == 1 or all(pool.size for pool in queued)):
+            self.moving = True
             connection.write(self._next())
         elif self._waiting:
             connection.close()  # for a pool that has none
@@ -222,6 +238,7 @@ class Pool:
         self._client.waiting -= count
         if not self._waiting:
             self._client.queued.pop(self, None)
+            self.moving = False
 
     def _dial(self, resets: int) -> None:
         client = self._client

@@ -10,9 +10,7 @@ def open_channel(context: Context) -> Channel:
     if context.target.channel == "sampling":
         from injflood.wire.sampling import SamplingChannel
 
-        channel: Channel = SamplingChannel(context)
-        channel.context = context
-        return channel
+        return SamplingChannel(context)
     from injflood.wire.caller import CallerChannel
 
     return CallerChannel(context)

@@ -148,6 +148,7 @@ class Preflight:
 
     def _no_reply(self, code: str, detail: str, replica: int) -> TargetError:
         key = "target.command" if self._target.command else "target.replicas" if replica else "target.url"
+        key += " and target.proxy" if self._target.proxy else ""
         fault = "failed the TLS handshake" if code == "tls" else "gave no reply"
         fault = "cannot be reached" if code in ("unreachable", "connect-timeout", "proxy") else fault
         fix = _FIXES.get(code, f"Check that it is running, and check {key}.")
