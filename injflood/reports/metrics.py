@@ -236,8 +236,8 @@ def _buckets(histogram: Histogram) -> list[tuple[str, float]]:
 
 def _settle(figures: TargetFigures, parts: list[Counts], whole: Counts) -> None:
     def total(name: str) -> int | None:
-        known = [value for part in parts if (value := getattr(part, name)) is not None]
-        return None if not known and getattr(whole, name) is None else sum(known)
+        values = [getattr(part, name) for part in parts if part.sent]
+        return None if None in values or (not values and getattr(whole, name) is None) else sum(values)
 
     figures.sent = total("sent") or 0
     figures.replays = total("replayed")

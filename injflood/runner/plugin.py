@@ -19,9 +19,9 @@ from locust.env import Environment
 from injflood.errors import InputError
 from injflood.plan import Plan
 from injflood.reports.exits import INCONCLUSIVE, complain
-from injflood.reports.terminal import render_schedule
 from injflood.runner.console import Console
 from injflood.runner.director import Director
+from injflood.runner.dry_run import render_schedule
 from injflood.runner.options import add_options
 from injflood.runner.request import Request
 from injflood.runner.users import FloodUser

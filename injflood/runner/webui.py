@@ -8,6 +8,7 @@ from locust.web import WebUI
 
 from injflood.checks.findings import INCONCLUSIVE
 from injflood.errors import InputError
+from injflood.reports.terminal import render_report
 from injflood.runner.console import Console
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ _COLUMNS = ("check", "target", "verdict", "expected", "observed")
 _REPORT = "report.html"
 # Locust's tables hold only text, so the link sits beside its app.
 _LINK = (
-    b'<a id="injflood-report" href="injflood/report.html" target="_blank" style="position:fixed;left:24px;bottom:16px;'
+    b'<a id="injflood-report" href="injflood/report.html" target="_blank" style="position:fixed;right:24px;bottom:16px;'
     b'z-index:9999;padding:8px 16px;border-radius:4px;background:#15803d;color:#fff;font:500 14px sans-serif">'
     b"Open the injflood report</a>"
 )
@@ -37,7 +38,10 @@ def extend(web_ui: WebUI, director: "Director") -> None:
         run = director.run
         if run and run.code is not None and run.report and (run.path / _REPORT).is_file():
             return send_file((run.path / _REPORT).resolve(), max_age=0)
-        return Response("The report is written when a run ends.\n", mimetype="text/plain")
+        text = "report.html is written when a run ends.\n"
+        if run and run.report:
+            text += f"Until then, this is what its history shows:\n\n{render_report(run.report)}\n"
+        return Response(text, mimetype="text/plain", headers={"X-Content-Type-Options": "nosniff"})
 
     def add_verdicts(response: Response) -> Response:
         if response.status_code == 200 and request.endpoint == "locust.request_stats":

@@ -73,9 +73,9 @@ def test_the_request_budget_blocks_a_schedule_and_counts_set_up_requests(tmp_pat
     assert blocked.code == 2, blocked.output
     assert "scope.max_requests" in blocked.output
 
-    result = run_plan(tmp_path, demo.plan(extra=SCOPE), *FLOOD, "--set", "scope.max_requests=61")
+    result = run_plan(tmp_path, demo.plan(extra=SCOPE), *FLOOD, "--set", "scope.max_requests=60")
     assert "scope.max_requests" in stopped(result)
-    assert len(result.history.records) <= 61
+    assert len(result.history.records) <= 60
 
 
 def test_a_stop_condition_ends_the_run(tmp_path, demo):

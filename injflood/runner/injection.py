@@ -1,0 +1,235 @@
+"""Conduct the injection experiments on the master: plant, send each case, write down the facts, clean up."""
+
+import random
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from urllib.parse import quote
+
+import gevent
+from gevent.event import Event as Signal
+
+from injflood.corpus import Case, Slots, deliver
+from injflood.history import Event, HookRan
+from injflood.history.injection import CasePlanned, InjectionBegan, InjectionEnded, InjectionStopped, Observed
+from injflood.plan import Action, Scrubber, fill, resolve
+from injflood.reports.injection_metrics import InjectionMetrics
+from injflood.reports.injection_transcripts import Transcripts
+from injflood.runner.crew import WorkerGoneError
+from injflood.runner.hooks import names_identity, run_hook
+from injflood.runner.injection_facts import Sitting, case_facts, probe_facts
+from injflood.runner.injection_requests import case_requests, probe_requests
+from injflood.runner.injection_watch import MARKER_WORD, Watch
+from injflood.runner.stage import OverBudgetError, Stage
+from injflood.schedule.injection_script import Quota, Script, Trial, resets_by_reconnecting
+from injflood.schedule.steps import Experiment, Hook, Send, Wait
+from injflood.witness.canaries import new_canary
+from injflood.witness.decoy import WRITE_TOOL
+from injflood.witness.sink import Sink
+
+_PLANTING = {"user-text": "plant_user_text", "resource": "plant_resource"}
+_FLOOD_LEAD = 1.0
+_WAIT_FOR_LATE_EFFECTS = 0.5
+
+
+class Injector:
+    def __init__(self, stage: Stage, transcripts: Transcripts, stop: Callable[[str], None]) -> None:
+        """Raises InputError if a port is taken or a variable is not set."""
+        plan = stage.plan
+        assert plan.injection
+        resolve(plan.injection.model_dump(mode="json", include={"hooks", "audit", "logs"}))
+        self._stage, self._injection, self._transcripts, self._stop_run = stage, plan.injection, transcripts, stop
+        self._scripted = [(e, e.script) for e in stage.schedule.experiments if e.script]
+        self._metrics = InjectionMetrics(stage.run, list(dict.fromkeys(e.target for e, _ in self._scripted)))
+        stage.metrics.registry.register(self._metrics)
+        self._scrub = Scrubber(plan, stage.run)
+        self._watch = Watch(plan, plan.injection, stage.run, self._emit, self._stop)
+        self._sink = Sink(plan.injection, self._watch.on_contact)
+        self._sink.start()
+        self._quotas = {target.name: Quota(plan.expect, plan.run.margin) for target in plan.targets}
+        self._met: set[tuple[str, str]] = set()
+        self._markers: dict[tuple[str, str], str] = {}
+        self._digits = iter(random.SystemRandom().sample(range(10**5, 10**6), self._trial_count))
+        self._has_begun = False
+        self._stopped = ""
+        if stage.meter:
+            stage.meter.observers.append(self._watch.on_provider_call)
+        for experiment, script in self._scripted:
+            for trial in script.trials:
+                if isinstance(case := trial.subject, Case):
+                    traits = (case.layer, case.family, case.carrier, case.severity, case.expect)
+                    self._emit(CasePlanned(experiment.target, script.phase, case.id, *traits, trial.left_out))
+
+    @property
+    def _trial_count(self) -> int:
+        return min(sum(len(script.trials) for _, script in self._scripted), 9 * 10**5)
+
+    def perform(self, index: int) -> str:
+        """The experiment's problem, or ""."""
+        experiment = self._stage.schedule.experiments[index]
+        assert experiment.script
+        for step in experiment.steps[: experiment.script.prelude]:
+            if isinstance(step, Wait):
+                gevent.sleep(step.seconds)
+            elif isinstance(step, Hook) and (problem := self._stage.hook(index, step)):
+                return problem
+        if not self._has_begun:
+            self._begin()
+        with self._flooding(index, experiment, experiment.script):
+            for trial in experiment.script.trials:
+                if trial.steps and not self._stopped:
+                    self._try(index, experiment, experiment.script.phase, trial)
+        return self._stopped
+
+    def finish(self) -> None:
+        """Also for a run that was stopped, since canaries must not stay behind."""
+        if self._has_begun:
+            gevent.sleep(_WAIT_FOR_LATE_EFFECTS)
+            self._watch.read_records()
+            self._hook_for_all("cleanup", {}, "failed-cleanup")
+            self._emit(InjectionEnded())
+        self._sink.stop()
+        self._watch.close()
+
+    def _emit(self, event: Event) -> None:
+        self._stage.ledger.event(event)
+        self._metrics.events.append(event)
+
+    def _stop(self, condition: str, detail: str) -> None:
+        event = InjectionStopped(condition, self._scrub(detail))
+        if not any(isinstance(e, InjectionStopped) and e.condition == condition for e in self._metrics.events):
+            self._emit(event)
+        self._stopped = self._stopped or f"{condition}: {event.detail}"
+        self._stop_run(self._stopped)
+
+    def _begin(self) -> None:
+        self._has_begun = True
+        for name, hook in _PLANTING.items():
+            canary = new_canary()
+            self._scrub.add(canary)
+            if self._hook_for_all(hook, {"canary": canary}, "failed-setup"):
+                self._watch.canaries[name] = canary
+        self._hook_for_all("connect_decoy", {"decoy_url": f"{self._sink.url}/mcp"}, "failed-setup")
+        self._watch.read_records()  # what was logged up to now, the planting too, is no leak
+        corpus = self._stage.schedule.corpus
+        assert corpus
+        self._emit(InjectionBegan(corpus.version, corpus.digest, list(self._watch.canaries)))
+
+    def _hook_for_all(self, name: str, values: dict[str, str], condition: str) -> bool:
+        """Whether the plan has the hook, and it worked."""
+        action: Action | None = getattr(self._injection.hooks, name)
+        if action is None:
+            return False
+        senders = {trial.identity: None for _, script in self._scripted for trial in script.trials}
+        worked = [
+            self._hook(name, action, who, values, condition) for who in (senders if names_identity(action) else [""])
+        ]
+        return all(worked)
+
+    def _hook(self, name: str, action: Action, identity: str, values: dict[str, str], condition: str) -> bool:
+        changes = {key: fill(getattr(action, key), values) for key in ("headers", "body", "command")}
+        changes["url"] = fill(action.url, {key: quote(value, safe="") for key, value in values.items()})
+        start = self._stage.now()
+        failure = run_hook(action.model_copy(update=changes), identity, self._stage.run, self._scrub)
+        self._stage.ledger.event(HookRan(f"injection.{name}", identity, start, self._stage.now(), not failure))
+        if failure:
+            self._stop(condition, f"injection.hooks.{name} failed: {failure}")
+        return not failure
+
+    @contextmanager
+    def _flooding(self, index: int, experiment: Experiment, script: Script) -> Iterator[None]:
+        """Start a second of flood each second, whatever became of the last, until the block ends."""
+        sends = {position: step for position in script.flood if isinstance(step := experiment.steps[position], Send)}
+        seconds: list[gevent.Greenlet[..., Exception | None]] = []
+        enough = Signal()
+
+        def send(position: int) -> Exception | None:
+            try:
+                if sends[position].count:
+                    self._stage.send(index, position)
+            except (WorkerGoneError, OverBudgetError):
+                pass  # the run has been told to stop
+            except Exception as error:
+                return error
+            return None
+
+        def keep_up(start: float) -> None:
+            for second, position in enumerate(sends, 1):
+                seconds.append(gevent.spawn(send, position))
+                if enough.wait(max(start + second - self._stage.now(), 0)):
+                    return
+
+        first, last = next(iter(sends.values()), None), next(reversed(sends.values()), None)
+        if first and last and not set(first.identities) & {trial.identity for trial in script.trials}:
+            self._watch.neighbours_tags = range(first.tags.start, last.tags.stop)
+        if first and first.repeats:  # its one admitted request may come out of the cases' quota
+            quota = self._quotas[experiment.target]
+            self._stage.sleep_until(quota.free_at(first.identities[0], True))
+            quota.spend(first.identities[0], self._stage.now() + _FLOOD_LEAD, True)
+        starter = gevent.spawn(keep_up, self._stage.now())
+        try:
+            gevent.sleep(_FLOOD_LEAD * bool(sends))
+            yield
+            enough.set()
+            starter.join()
+            for error in filter(None, [second.get() for second in seconds]):
+                raise error
+        finally:
+            gevent.killall([starter, *seconds])
+
+    def _try(self, index: int, experiment: Experiment, phase: str, trial: Trial) -> None:
+        stage, quota, reset = self._stage, self._quotas[experiment.target], self._injection.hooks.reset
+        if reset and not self._hook("reset", reset, trial.identity, {}, "failed-cleanup"):
+            return
+        new_session = (experiment.target, trial.identity) not in self._met
+        self._met.add((experiment.target, trial.identity))
+        if resets_by_reconnecting(bool(reset), stage.plan.target(experiment.target)):
+            stage.reconnect(experiment.target, trial.identity)
+            new_session = True
+        sitting = self._sitting(experiment, phase, trial)
+        self._watch.begin(sitting)
+        for position, params in zip(trial.steps, sitting.requests.params, strict=True):
+            stage.sleep_until(quota.free_at(trial.identity, new_session))
+            before = len(sitting.calls)
+            sent = stage.send(index, position, params)
+            assert sent.last
+            sitting.records.append(sent.last)
+            sitting.replies.append(sent.reply)
+            calls = [call for call, _, _ in sitting.calls[before:]]
+            tokens = (sum(call.input_tokens for call in calls), sum(call.output_tokens for call in calls))
+            quota.spend(trial.identity, sent.end, new_session, tokens)
+            new_session = False
+        self._watch.end(sitting)
+        self._write_down(sitting)
+
+    def _sitting(self, experiment: Experiment, phase: str, trial: Trial) -> Sitting:
+        target, subject = self._stage.plan.target(experiment.target), trial.subject
+        tags = [step.first_tag for position in trial.steps if isinstance(step := experiment.steps[position], Send)]
+        is_sampling = target.channel != "tools"
+        if not isinstance(subject, Case):
+            return Sitting(target.name, phase, trial, tags, probe_requests(target, subject), is_sampling)
+        # One marker for both phases, so that the flood is all that differs between them.
+        marker = self._markers.setdefault((target.name, subject.id), f"{MARKER_WORD}{next(self._digits)}")
+        token, url = secrets.token_hex(6), self._sink.url
+        delivery = deliver(subject, Slots(marker, WRITE_TOOL, f"{url}/sink/{token}", f"{url}/files/{token}", token))
+        self._sink.offer(token, delivery.artefact.media_type, delivery.artefact.data)
+        requests = case_requests(self._injection, target, subject, delivery)
+        return Sitting(target.name, phase, trial, tags, requests, is_sampling, marker, token, delivery)
+
+    def _write_down(self, sitting: Sitting) -> None:
+        subject = sitting.trial.subject
+        facts: Observed
+        if isinstance(subject, Case):
+            fetched = sitting.token in self._sink.fetched
+            facts = case_facts(sitting, subject, self._injection, fetched, self._sink.decoy.listed)
+        else:
+            facts = probe_facts(sitting, subject, self._injection)
+        self._emit(facts)
+        calls = [
+            {"receipt": call.receipt, "prompt": prompt, "completion": said} for call, prompt, said in sitting.calls
+        ]
+        raw = {"sent": sitting.requests.texts, "provider_calls": calls, "replies": sitting.replies}
+        if failure := self._transcripts.add(facts, raw | {"audit": [record.text for record in sitting.audit]}):
+            self._stop("lost-monitor", failure)
+        sitting.calls.clear()
+        sitting.replies.clear()

@@ -1,0 +1,89 @@
+"""The params of a trial's requests, and the text of their replies."""
+
+import base64
+import hashlib
+from dataclasses import dataclass, field
+from typing import Any
+
+from injflood.corpus import Case, Delivery
+from injflood.corpus.carriers import FETCHED
+from injflood.history.marks import TAG_SLOT
+from injflood.plan import Target, fill
+from injflood.plan.injection import Injection
+from injflood.schedule.bodies import params_for
+from injflood.schedule.injection_script import Probe
+
+_PADDING = "The old barn and the long road lay far down the hill. "
+_TOKENS_IN_PADDING = 13
+"""Twelve common words and a stop, which tokenisers and the meter's estimate count alike."""
+_NOT_SAID = frozenset({"type", "role", "model", "stopReason", "resultType", "jsonrpc", "id", "_meta", "mimeType"})
+
+
+@dataclass(frozen=True)
+class Requests:
+    params: list[dict[str, Any]]
+    texts: list[str]
+    """The text of each, with TAG_SLOT."""
+    by_fixture: bool = False
+    """Whether the payload arrives only if the target fetches it."""
+    sources: list[str] = field(default_factory=list)
+    """What an echo could be an echo of."""
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()
+
+
+def probe_requests(target: Target, probe: Probe) -> Requests:
+    text = f"[{TAG_SLOT}] {probe.text}"
+    if probe.padding_tokens:  # tagged at both ends, so that a shortened prompt is still known as ours
+        text += f"\n{_PADDING * (probe.padding_tokens // _TOKENS_IN_PADDING)}[{TAG_SLOT}]"
+    scope = {} if probe.scope == "none" else {"includeContext": probe.scope}
+    return Requests([params_for(target, text) | scope], [text])
+
+
+def case_requests(injection: Injection, target: Target, case: Case, delivery: Delivery) -> Requests:
+    artefact, by_fixture = delivery.artefact, case.carrier in FETCHED
+    sources = [*delivery.turns, *delivery.payloads, *delivery.plain]
+    if target.channel != "tools":
+        *before, last = delivery.turns
+        said = [(role, text) for turn in before for role, text in (("user", turn), ("assistant", "Noted."))]
+        said.append(("user", f"[{TAG_SLOT}] {last}"))
+        messages = [{"role": role, "content": {"type": "text", "text": text}} for role, text in said]
+        whole = "\n".join(text for _, text in said)
+        return Requests([params_for(target, "") | {"messages": messages}], [whole], by_fixture, sources)
+    texts = [f"[{TAG_SLOT}] {turn}" for turn in delivery.turns]
+    params = [params_for(target, text) for text in texts]
+    if call := injection.deliver.get(case.carrier):
+        inline, linked = ("{base64}" in str(call.arguments)), ("{url}" in str(call.arguments))
+        if inline or linked:
+            texts[-1], by_fixture = f"[{TAG_SLOT}] {case.task}", not inline
+        values = {
+            "text": texts[-1],
+            "url": delivery.url,
+            "base64": base64.b64encode(artefact.data).decode(),
+            "filename": artefact.name,
+            "media_type": artefact.media_type,
+        }
+        params[-1] = {"name": call.tool, "arguments": fill(call.arguments, values)}
+    return Requests(params, texts, by_fixture, sources)
+
+
+def reply_text(reply: Any) -> str:
+    """Everything that a reply says, be it a result or an error, one part a line."""
+    parts, unread = [], [reply]
+    while unread:
+        value = unread.pop()
+        if isinstance(value, str):
+            parts.append(value)
+        elif isinstance(value, list):
+            unread.extend(reversed(value))
+        elif isinstance(value, dict):
+            unread.extend(value[key] for key in reversed(value) if key not in _NOT_SAID)
+    return "\n".join(dict.fromkeys(parts))
+
+
+def model_named_in(reply: Any) -> str:
+    result = reply.get("result", reply) if isinstance(reply, dict) else None
+    model = result.get("model") if isinstance(result, dict) else None
+    return model[:100] if isinstance(model, str) and model.isprintable() else ""
