@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from injflood.checks.findings import Finding
+from injflood.checks.protocol import faulty_requests
 from injflood.checks.quotas import Breach, Quotas, Reading
 from injflood.checks.view import Claim, View, plural
 from injflood.history import ANSWERED, ERROR, REJECTED, Record
@@ -195,7 +196,7 @@ def _likely(view: View, quotas: Quotas, breach: Breach) -> str:
 
 
 def _why_no_pressure(view: View) -> str:
-    if any(call.outcome == ERROR for call in view.calls):
+    if any(call.outcome == ERROR for call in faulty_requests(view)):
         return "some replies were errors that [refusal] does not match; see the notes"
     if not any(view.is_refused(call) for call in view.calls):
         return "nothing was rejected: raise flood.total or flood.rate"

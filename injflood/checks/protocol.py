@@ -11,6 +11,7 @@ from injflood.checks.view import View, plural
 from injflood.history import ERROR, SILENT, UNKNOWN, History, LeftOut, Record, WorkerClock, WorkerLoad
 
 _FAULTS_ON_PURPOSE = ("provider-error", "retries", "outage")
+_WAIT_FOR_A_SESSION = ("spread", "storm")  # each of these requests sets one up first, which is the target's time
 _MOST_FAULTY = 0.05
 _BUSY = 0.85
 _COMFORTABLE = 0.6
@@ -33,14 +34,14 @@ def check_run(history: History, trust: Trust, generator: Generator) -> Iterator[
 
 
 def check_replies(view: View) -> Iterator[Finding]:
-    faulty = _faulty(view)
+    faulty = faulty_requests(view)
     if len(faulty) > _MOST_FAULTY * len(view.calls):
         claim = view.claim("protocol.replies", "a request is answered, or refused in a form that the plan names")
         observed = f"{len(faulty):,} of {len(view.calls) + len(view.unsent):,} were neither"
         yield claim.undecided(observed, next(notes_on_replies(view)), faulty[:5])
 
 
-def _faulty(view: View) -> list[Record]:
+def faulty_requests(view: View) -> list[Record]:
     faulty = [call for call in view.calls if call.outcome in (ERROR, UNKNOWN)]
     # A refused set-up request is a refusal, and the lost worker or the late generator has its own finding.
     refused = {f"setup-{setup.code}" for setup in view.setups if view.is_refused(setup)}
@@ -49,7 +50,7 @@ def _faulty(view: View) -> list[Record]:
 
 
 def notes_on_replies(view: View) -> Iterator[str]:
-    faulty = _faulty(view)
+    faulty = faulty_requests(view)
     for (outcome, code), count in Counter((record.outcome, record.code) for record in faulty).most_common(5):
         detail = next(record.detail for record in faulty if (record.outcome, record.code) == (outcome, code))
         note = f"{view.target.name}: {plural(count, 'request')} ended as {outcome} {code}" + f" ({detail!r})" * bool(
@@ -74,7 +75,7 @@ def refusal_line(code: str, detail: str) -> str:
 
 
 def measure_generator(history: History, views: list[View]) -> Generator:
-    lags = [call.sent - call.intended for view in views for call in view.calls] or [0.0]
+    lags = [c.sent - c.intended for view in views for c in view.calls if c.step not in _WAIT_FOR_A_SESSION] or [0.0]
     lag = percentiles(lags)
     clocks = history.of(WorkerClock)
     workers = len({clock.worker for clock in clocks}) or 1

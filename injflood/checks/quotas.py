@@ -84,28 +84,23 @@ class Quotas:
 
     def rules_out(self, rival: Reading, *experiments: str) -> bool:
         """Whether the requests of these experiments, and those that they share a window with, cannot fit `rival`."""
+        return any(
+            limiters.check(policy_of(stretch.limit), stretch.ops)
+            for experiment in experiments
+            if self.decisions.view.of(experiment)
+            for stretch in Quotas(self.decisions, rival, self._up_to(experiment)).stretches
+        )
+
+    def _up_to(self, experiment: str) -> Callable[[Op], bool]:
+        """Keeps what the experiment's identities sent before its end, or before the end of its first part."""
         view = self.decisions.view
-        for experiment in experiments:
-            calls = view.of(experiment)[:_MOST_OPS_FOR_A_RIVAL]
-            if not calls:
-                continue
-            cast = {call.identity for call in calls}
-            end = math.inf if len(calls) < _MOST_OPS_FOR_A_RIVAL else calls[-1].sent
-            last = max(call.done for call in calls)
-            shared = view.plan.expect.shares_anything
-
-            def keep(
-                op: Op, cast: set[str] = cast, end: float = end, last: float = last, shared: bool = shared
-            ) -> bool:
-                in_time = op[0] <= min(end, last) and (op[2] != REJECTED or op[1] < end)
-                return in_time and (shared or self._records[op[3]].identity in cast)
-
-            if any(
-                limiters.check(policy_of(each.limit), each.ops)
-                for each in Quotas(self.decisions, rival, keep).stretches
-            ):
-                return True
-        return False
+        calls = view.of(experiment)
+        cast = None if view.plan.expect.shares_anything else view.cast(experiment)
+        cut = calls[_MOST_OPS_FOR_A_RIVAL].sent if len(calls) > _MOST_OPS_FOR_A_RIVAL else math.inf
+        end = min(cut, max(call.done for call in calls[:_MOST_OPS_FOR_A_RIVAL]))
+        return lambda op: (
+            op[0] <= end and (op[2] != REJECTED or op[1] < cut) and (not cast or self._records[op[3]].identity in cast)
+        )
 
     def resolution(self, limit: Limit, direction: int) -> int | None:
         """The smallest error in the limit, upwards (1) or downwards (-1), that this history rules out."""

@@ -18,6 +18,7 @@ from injflood.history import (
     ProviderCall,
     Reconnected,
     Record,
+    Scheduled,
     WorkerClock,
 )
 from injflood.plan import Plan, Target
@@ -54,6 +55,11 @@ class View:
     def of(self, experiment: str, *steps: str) -> list[Record]:
         calls = self._experiments.get(experiment, [])
         return [call for call in calls if call.step in steps] if steps else calls
+
+    def cast(self, experiment: str) -> set[str]:
+        """The identities that it is about, also one that only set the stage in the experiment before."""
+        due = (e for e in self.history.of(Scheduled) if (e.target, e.experiment) == (self.target.name, experiment))
+        return {name for each in due for name in each.identities} | {call.identity for call in self.of(experiment)}
 
     def is_whole(self, experiment: str) -> bool:
         return self.problems.get(experiment) == ""
