@@ -1,6 +1,7 @@
 """Pass a call on to a real provider, and put the receipt at the start of what it says."""
 
 from collections.abc import Callable, Generator, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import httpx
@@ -35,37 +36,41 @@ class Upstream:
         self._base = url.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/messages") or "/v1"
         self._model = resolve(provider.model)
         self._finish = finish
-        self._http = http_client(run, resolve(provider.headers), TIMEOUT)
+        self._new_client = partial(http_client, run, resolve(provider.headers), TIMEOUT)
+        # httpx polls its whole pool for every request, so each call borrows a client with one connection.
+        self._idle = [self._new_client()]
 
     def close(self) -> None:
-        self._http.close()
+        while self._idle:
+            self._idle.pop().close()
 
     def answer(self, call: OpenCall, headers: Mapping[str, str]) -> Response:
+        http = self._idle.pop() if self._idle else self._new_client()
         try:
-            reply = cooperatively(lambda: self._http.send(self._request(call, headers), stream=True))
+            reply = cooperatively(lambda: http.send(self._request(http, call, headers), stream=True))
             if reply.is_success and EVENT_STREAM in reply.headers.get("content-type", ""):
-                return Response(reply.status_code, self._relay(call, reply), EVENT_STREAM)
+                return Response(reply.status_code, self._relay(http, call, reply), EVENT_STREAM)
             body = b"".join(_parts(reply))
             if reply.is_success:
                 body = _stamp_reply(call, orjson.loads(body))
         except _UNUSABLE as error:
+            self._idle.append(http)
             self._finish(call, 502)
             return call.error(502, f"The meter got no usable reply from provider.upstream ({type(error).__name__}).")
+        self._idle.append(http)
         self._finish(call, reply.status_code)
         hints = {name: reply.headers[name] for name in _PASSED_BACK if name in reply.headers}
         return Response(reply.status_code, body, reply.headers.get("content-type", JSON), hints)
 
-    def _request(self, call: OpenCall, headers: Mapping[str, str]) -> httpx.Request:
+    def _request(self, http: httpx.Client, call: OpenCall, headers: Mapping[str, str]) -> httpx.Request:
         body: Json = call.request | ({"model": self._model} if self._model else {})
         if call.vendor is OPENAI and body.get("stream"):
             body["stream_options"] = (body.get("stream_options") or {}) | {"include_usage": True}
-        passed = {name: headers[name] for name in _PASSED_ON if name in headers and name not in self._http.headers}
+        passed = {name: headers[name] for name in _PASSED_ON if name in headers and name not in http.headers}
         url = self._url.copy_with(path=self._base + call.vendor.path)
-        return self._http.build_request(
-            "POST", url, content=orjson.dumps(body), headers=passed | {"content-type": JSON}
-        )
+        return http.build_request("POST", url, content=orjson.dumps(body), headers=passed | {"content-type": JSON})
 
-    def _relay(self, call: OpenCall, reply: httpx.Response) -> Generator[bytes, None, None]:
+    def _relay(self, http: httpx.Client, call: OpenCall, reply: httpx.Response) -> Generator[bytes, None, None]:
         stream = _OpenAIStream(call) if call.vendor is OPENAI else _AnthropicStream(call)
         status, frames = HUNG_UP, b""
         try:
@@ -80,6 +85,7 @@ class Upstream:
             status = 502
         finally:
             reply.close()
+            self._idle.append(http)
             call.output_tokens = call.output_tokens or estimate_tokens(call.completion)
             self._finish(call, status)
         if status == 502:

@@ -1,6 +1,8 @@
 """The witnesses' own HTTP requests, which must not stall the servers that share their process."""
 
+import ssl
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import TypeVar
 
 import gevent
@@ -10,11 +12,17 @@ from gevent import monkey
 T = TypeVar("T")
 
 
+@cache
+def _trusted() -> ssl.SSLContext:
+    """The system's certificates, which are slow to load."""
+    return ssl.create_default_context()
+
+
 def http_client(run: str, headers: Mapping[str, str], timeout: float) -> httpx.Client:
     return httpx.Client(
         headers={"User-Agent": "injflood", "X-Injflood-Run": run} | dict(headers),
         timeout=httpx.Timeout(timeout, connect=min(timeout, 5)),
-        limits=httpx.Limits(max_connections=None, max_keepalive_connections=64),
+        verify=_trusted(),
         trust_env=False,
         follow_redirects=False,
     )

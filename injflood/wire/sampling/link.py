@@ -27,7 +27,7 @@ class Link:
         self.failure: Reading | None = None
         """Why the last visit brought no usable call."""
         self.result: Result | None = None
-        """Of the last trigger that ended."""
+        """Of the last trigger, once it has ended."""
         self.sign = ""
         """The last thing that the host did while a call was awaited."""
         self._habits, self._ask_for_call = habits, ask_for_call

@@ -80,6 +80,7 @@ class Visit:
 
     def _fire(self) -> None:
         link = self.link
+        link.result = None
         self._result = link.result = self._trigger.fire(link.identity, link.replica, link.address, self.ticket)
         self._changed.set()
 
