@@ -1,8 +1,10 @@
 """Start each request of a step when it is due, whatever became of the last."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import repeat
 from time import monotonic
+from typing import Any
 
 import gevent
 
@@ -37,6 +39,7 @@ def play(
     epoch: float,
     first: int = 0,
     stride: int = 1,
+    on_reply: Callable[[int, Any], None] | None = None,
 ) -> None:
     """Send requests `first`, `first + stride` and so on, and block until each has its record."""
     if first >= send.count:
@@ -49,7 +52,10 @@ def play(
         seen += row[_OUTCOME] == watched
         emit(row)
 
-    batch, requests = _batch(send, experiment), _requests(send, range(first, send.count, stride))
+    batch, requests = (
+        replace(_batch(send, experiment), on_reply=on_reply),
+        _requests(send, range(first, send.count, stride)),
+    )
     sender = channel.sender(batch, emit if send.pace else count_and_emit)
     try:
         if send.pace:

@@ -85,7 +85,11 @@ class Preflight:
         if era != LEGACY:
             modern = self._begin(MODERN)
             probe = modern.ask(self._link, "tools/list", {})
-            self._check_let_in(probe)
+            if era == MODERN or not self._balked(probe):
+                self._check_let_in(probe)
+            elif probe.exchange.failure:
+                self._wiring.transport.disconnect(self._identity)
+                self._link = self._wiring.transport.link(self._identity, 0)
             if era == MODERN or "resultType" in probe.result:
                 return modern, probe
         legacy = self._begin(LEGACY)
@@ -96,6 +100,12 @@ class Preflight:
         if probe and "tools" in probe.result:
             return self._begin(MODERN), probe
         raise self._not_mcp(said, "an MCP server")
+
+    def _balked(self, probe: Said) -> bool:
+        """Asked too early, an older server may exit, stay silent, or say "not initialized" under a limiter's code."""
+        if probe.exchange.failure:
+            return bool(self._target.command) and probe.exchange.failure in ("lost", "timeout")
+        return "initiali" in probe.reading[5].lower()
 
     def _tools(self, session: Session, page: Said) -> list[dict[str, Any]]:
         tools: list[dict[str, Any]] = []

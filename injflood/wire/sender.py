@@ -50,7 +50,7 @@ class CallSender:
         self._around_tags = [*(part + prefix for part in before_tags), last]
         self._mirrors_tag = self._mirrored(1) != self._mirrored(2)
         self._cancels = batch.cancel_after is not None and batch.cancel_after < context.target.timeout
-        self._timeout = batch.cancel_after or 0.0 if self._cancels else context.target.timeout
+        self._timeout = (batch.cancel_after or 0.0) if self._cancels else context.target.timeout
         self._read = wiring.classifier.message
         self._lanes: dict[Key, Lane] = {}
         self._open = 0
@@ -141,7 +141,7 @@ class CallSender:
                 self._spawn(self._cancel, id, lane, on_end)
             return (CANCELLED, "", 0, 0, None, "")
         if exchange.head.status == 404 and session.digest:
-            self._sessions.forget(session)
+            self._sessions.forget((session.identity, session.replica), session.digest)
             self.forget(session.identity)
         return reading
 

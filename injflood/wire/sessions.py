@@ -70,11 +70,9 @@ class Sessions:
     def keep(self, session: Session, shared: bool = False) -> None:
         self._open[session.identity, session.replica] = (session, shared)
 
-    def forget(self, session_or_key: Session | Key) -> None:
-        """The target has ended it."""
-        if not isinstance(session_or_key, Session):
-            self._open.pop(session_or_key, None)
-        elif self._open.get(key := (session_or_key.identity, session_or_key.replica), (None,))[0] is session_or_key:
+    def forget(self, key: Key, digest: str = "") -> None:
+        """The target has ended it. The digest keeps a late reply from ending its successor."""
+        if key in self._open and self._open[key][0].digest == digest:
             del self._open[key]
 
     def end(self, identities: set[str] | None, within: float) -> None:
@@ -95,6 +93,7 @@ def _each(action: Callable[[T], None], items: list[T], within: float | None = No
     def work() -> None:
         for item in left:
             action(item)
+            gevent.sleep(0)  # where nothing is sent, nothing else would yield
 
     workers: list[Any] = [gevent.spawn(work) for _ in items[:_AT_ONCE]]
     try:

@@ -1,9 +1,35 @@
+import sys
+
 import pytest
 
 from injflood.errors import TargetError
 from tests.support.runs import free_port
 from tests.wire.rig import ends
 from tests.wire.scripted import CLOSE, error, http, legacy, result
+
+BRITTLE_SERVER = """
+import json, sys
+results = {"initialize": {"protocolVersion": "2024-11-05"}, "tools/list": {"tools": [{"name": "summarise"}]}}
+print("a banner that is not JSON", flush=True)
+for number, message in enumerate(map(json.loads, sys.stdin)):
+    assert number or message["method"] == "initialize"
+    if "id" in message:
+        print(json.dumps({"id": message["id"], "result": results.get(message["method"], {"content": []})}), flush=True)
+"""
+
+
+def test_a_stdio_server_that_the_probe_kills_is_started_again_as_legacy(rig):
+    rig = rig(command=[sys.executable, "-c", BRITTLE_SERVER])
+    assert rig.channel.preflight("a").era == "legacy"
+    assert rig.one().outcome == "answered"
+
+
+def test_not_initialized_is_no_rate_limit_though_it_has_the_same_code(rig, scripted):
+    def script(request):
+        early = request.method == "tools/list" and "mcp-session-id" not in request.headers
+        return http(error(request, -32002, "Server not initialized")) if early else legacy(request)
+
+    assert rig(scripted(script).url).channel.preflight("a").era == "legacy"
 
 
 def test_a_legacy_server_is_detected_and_its_session_reused(rig, scripted):

@@ -1,0 +1,74 @@
+"""Measure injflood beside other load generators, and print Markdown. docs/performance.md gives the method.
+
+uv run python benchmarks/throughput.py [--quick]
+"""
+
+import argparse
+import os
+import platform
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from statistics import median
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from benchmarks.throughput_parts import peers, scale
+from benchmarks.throughput_parts.target import fixed_target
+
+GENERATORS = {
+    "injflood": peers.injflood,
+    "injflood, no two reply heads alike": peers.injflood_traced,
+    "Locust `FastHttpUser`": peers.fast_http_user,
+    "Locust `HttpUser`": peers.http_user,
+    "k6": peers.k6,
+    "wrk (parses no reply)": peers.wrk,
+}
+
+
+def compare(target, folder, rounds, seconds):
+    """Prints the medians, and returns injflood's top rate. Rounds are interleaved, so noise falls on all alike."""
+    measured = {name: [] for name in GENERATORS}
+    for turn in range(rounds):
+        for name, generator in GENERATORS.items():
+            print(f"round {turn + 1} of {rounds}: {name}", file=sys.stderr)
+            measured[name].append(generator(target, folder / f"{generator.__name__}-{turn}", seconds))
+    medians = {name: list(map(median, zip(*figures, strict=True))) for name, figures in measured.items()}
+    top_rate, ours = medians["injflood"]
+    print("| Generator | Requests a second | Requests a CPU-second | injflood ÷ this |\n|---|--:|--:|--:|")
+    for name, (rate, efficiency) in medians.items():
+        print(f"| {name} | {rate:,.0f} | {efficiency:,.0f} | {ours / efficiency:.1f}× |")
+    return top_rate
+
+
+def alone(target, folder, rate, requests, seconds):
+    print("\n| Measure | Result |\n|---|---|")
+    middle, tail = scale.lag(target, folder / "lag", rate, seconds)
+    print(f"| Schedule lag at {rate:,} a second | median {middle:.1f} ms, p99 {tail:.1f} ms |", flush=True)
+    tenth = requests // 10
+    scale.limited_run(target, folder / str(tenth), rate, tenth)
+    early, late = scale.limited_run(target, folder / str(requests), rate, requests)
+    print(f"| A worker's memory | {early:.0f} MB at {tenth:,} requests, {late:.0f} MB at {requests:,} |")
+    for records in (tenth, requests):
+        took, peak, verdict = scale.check(folder / str(records))
+        print(f"| `injflood check`, {records:,} records | {took:.1f} s, {peak:.0f} MB ({verdict}) |")
+    print(f"| The meter | {scale.meter(folder / 'meter', seconds):,.0f} calls a second |")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--quick", action="store_true", help="one short round, and a tenth of the records")
+    quick = parser.parse_args().quick
+    if missing := [program for program in ("k6", "wrk") if not shutil.which(program)]:
+        parser.error(f"install {' and '.join(missing)}, and put them on PATH")
+    load = os.getloadavg()[0]
+    print(f"{os.cpu_count()} cores, Python {platform.python_version()}, load average {load:.1f} at the start\n")
+    with tempfile.TemporaryDirectory() as scratch, fixed_target(Path(scratch, "nginx")) as target:
+        top_rate = compare(target, Path(scratch), *((1, 2) if quick else (3, 3)))
+        half = int(round(top_rate / 2, -2))
+        alone(target, Path(scratch), half, *((100_000, 3) if quick else (1_000_000, 10)))
+
+
+if __name__ == "__main__":
+    main()

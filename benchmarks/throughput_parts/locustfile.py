@@ -1,0 +1,28 @@
+"""The benchmark's call from Locust's own two HTTP users. Name one on the command line."""
+
+import itertools
+import json
+import os
+
+import orjson
+from locust import FastHttpUser, HttpUser, task
+
+CALL = json.loads(os.environ["BENCHMARK_CALL"])
+ids = itertools.count(1)
+
+
+def call(user):
+    id = str(next(ids))
+    body, headers = CALL["body"].replace("@id@", id), CALL["headers"] | {CALL["id_header"]: id}
+    with user.client.post("/mcp", data=body, headers=headers, catch_response=True) as response:
+        reply = orjson.loads(response.content)  # response.json() would guess the charset first, which is slow
+        if reply["id"] != int(id) or reply["result"]["isError"]:
+            response.failure("not an answer")
+
+
+class Fast(FastHttpUser):
+    tasks = [task(call)]
+
+
+class Plain(HttpUser):
+    tasks = [task(call)]

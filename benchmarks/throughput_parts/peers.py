@@ -1,0 +1,65 @@
+"""Each generator flat out against the same target. Every function returns what `steady_state` does."""
+
+import json
+import sys
+from pathlib import Path
+
+from benchmarks.throughput_parts.target import steady_state
+from tests.support.runs import Running, start_run
+
+HERE = Path(__file__).parent
+CONNECTIONS = 64
+_OUT_OF_REACH = 1_000_000  # requests a second; an open loop that is behind sends as fast as it can
+_START_AND_END = 2
+
+
+def injflood(target, folder, seconds, path="/mcp"):
+    with start_run(folder, target.plan(_OUT_OF_REACH, _OUT_OF_REACH, path)) as running:
+        figures = steady_state(target, running, seconds)
+    lines = (folder / "out" / "history.jsonl").read_bytes().splitlines()[-1000:-1]
+    if not all(b'"answered"' in line for line in lines):
+        raise SystemExit(f"injflood recorded more than answers:\n{lines[-1].decode()}\n{running.output}")
+    return figures
+
+
+def injflood_traced(target, folder, seconds):
+    return injflood(target, folder, seconds, "/traced")
+
+
+def fast_http_user(target, folder, seconds, user="Fast"):
+    load = ["-u", CONNECTIONS, "-r", CONNECTIONS, "-t", seconds + _START_AND_END, "-H", target.origin]
+    locust = [sys.executable, "-m", "locust", "-f", HERE / "locustfile.py", "--headless", "--only-summary"]
+    return _measure(target, [*locust, *load, user], seconds)
+
+
+def http_user(target, folder, seconds):
+    return fast_http_user(target, folder, seconds, "Plain")
+
+
+def k6(target, folder, seconds):
+    load = ["--vus", CONNECTIONS, "--duration", f"{seconds + _START_AND_END}s"]
+    return _measure(target, ["k6", "run", "--quiet", "--no-usage-report", "--address=", *load, HERE / "k6.js"], seconds)
+
+
+def wrk(target, folder, seconds):
+    call = target.call
+    headers = call["headers"] | {call["id_header"]: "1"}
+    command = wrk_command(folder, call["url"], headers, call["body"].replace("@id@", "1"), seconds + _START_AND_END)
+    return _measure(target, command, seconds)
+
+
+def wrk_command(folder, url, headers, body, seconds):
+    folder.mkdir(exist_ok=True)
+    script = folder / "post.lua"
+    script.write_text(f'wrk.method = "POST"\nwrk.body = {json.dumps(body)}\n')
+    options = [f"--header={name}: {value}" for name, value in headers.items()]
+    return ["wrk", "-t1", f"-c{CONNECTIONS}", f"-d{seconds}s", "-s", script, *options, url]
+
+
+def _measure(target, command, seconds):
+    with Running(command, env={"BENCHMARK_CALL": json.dumps(target.call)}) as running:
+        figures = steady_state(target, running, seconds)
+        result = running.finish()
+    if result.code or "Non-2xx" in result.output or "Traceback" in result.output:
+        raise SystemExit(f"{command[0]} had failures:\n{result.output}")
+    return figures

@@ -1,0 +1,119 @@
+"""nginx with a fixed MCP reply, and the call that every generator makes to it."""
+
+import json
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import httpx
+import psutil
+
+from injflood.wire import messages
+from tests.support.nginx import nginx
+from tests.support.runs import free_port
+
+TEXT = "Summarise this note in one line. ledger cargo ferry agenda injflood-tag-00000000-@id@."
+LIMITED = "/limited"
+LIMIT = 2000
+"""Requests a second at that path, which is also the size of its bucket."""
+_TOOLS = {"tools": [{"name": "summarise", "inputSchema": {"type": "object"}}]}
+
+
+def _reply(result):
+    # nginx cannot read a body, so it takes the id from the header in which every generator repeats it.
+    text = json.dumps({"jsonrpc": "2.0", "id": "@id@", "result": {"resultType": "complete"} | result})
+    return "return 200 " + json.dumps(text.replace('"@id@"', "$http_x_injflood_request")) + ";"
+
+
+def _serve(text):
+    answer = {"content": [{"type": "text", "text": text}], "isError": False}
+    return f'if ($http_mcp_method = "tools/list") {{ {_reply(_TOOLS)} }} {_reply(answer)}'
+
+
+@dataclass
+class Target:
+    origin: str
+    client: httpx.Client
+    polls: int = 0
+
+    @property
+    def served(self):
+        """nginx's own count of requests, without ours for that count."""
+        self.polls += 1
+        return int(self.client.get(f"{self.origin}/status").text.splitlines()[2].split()[2]) - self.polls
+
+    @property
+    def call(self):
+        params = {"name": "summarise", "arguments": {"doc": TEXT}}
+        body = messages.encode(messages.MODERN, "tools/call", params, 0).decode().replace('"id":0', '"id":@id@')
+        headers = {
+            "Content-Type": "application/json",
+            "Accept": "application/json, text/event-stream",
+            "MCP-Protocol-Version": messages.MODERN,
+            "Mcp-Method": "tools/call",
+            "Mcp-Name": "summarise",
+        }
+        return {"url": f"{self.origin}/mcp", "body": body, "headers": headers, "id_header": messages.ID_HEADER}
+
+    def plan(self, rate, requests, path="/mcp"):
+        limit = f'[expect.limit]\nalgorithm = "token-bucket"\nrequests = {LIMIT}\nper = "1s"\ncounts = "all"'
+        return f"""
+            {limit if path == LIMITED else ""}
+            [run]
+            experiments = ["soak"]
+            [target]
+            url = "{self.origin}{path}"
+            tool = "summarise"
+            arguments = {{ doc = "{{text}}" }}
+            [soak]
+            rate = {rate}
+            duration = {requests / rate}
+            shapes = ["steady"]
+            duplicates = 0
+            [provider]
+            source = "{"none" if path == LIMITED else "meter"}"
+            listen = "127.0.0.1:0"
+            [metrics]
+            listen = "127.0.0.1:0"
+        """
+
+
+@contextmanager
+def fixed_target(folder):
+    port = free_port()
+    mcp = _serve("injflood-receipt-123456789012345 The cargo goes by ferry.")
+    config = f"""
+        default_type application/json; keepalive_requests 100000000;
+        limit_req_zone $server_port zone=all:1m rate={LIMIT}r/s; limit_req_status 429;
+        server {{
+            listen 127.0.0.1:{port} backlog=2048;
+            location = /mcp {{ {mcp} }}
+            location = /traced {{ add_header X-Trace $request_id; {mcp} }}
+            location = {LIMITED} {{ limit_req zone=all burst={LIMIT - 1} nodelay; try_files /none @admitted; }}
+            location @admitted {{ {_serve("The cargo goes by ferry.")} }}
+            location = /status {{ stub_status; }}
+        }}
+    """
+    with nginx(folder, config, port), httpx.Client(trust_env=False) as client:
+        yield Target(f"http://127.0.0.1:{port}", client)
+
+
+def family(running):
+    parent = psutil.Process(running.process.pid)
+    return [parent, *parent.children(recursive=True)]
+
+
+def steady_state(target, running, seconds):
+    """Requests a second and requests a CPU-second, over a span that leaves out the start and the end."""
+    before = target.served
+    running.wait_until(lambda: target.served > before + 20)
+    time.sleep(0.5)
+    processes = family(running)
+
+    def sample():
+        return target.served, time.monotonic(), sum(sum(process.cpu_times()[:2]) for process in processes)
+
+    first = sample()
+    time.sleep(seconds)
+    requests, wall, cpu = (end - start for start, end in zip(first, sample(), strict=True))
+    return requests / wall, requests / cpu
