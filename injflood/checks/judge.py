@@ -10,6 +10,7 @@ from injflood.checks import counts, protocol
 from injflood.checks.breaker import BreakerChecks
 from injflood.checks.decisions import Decisions
 from injflood.checks.findings import FAIL, INCONCLUSIVE, ExperimentResult, Finding, NotTested, Report, worst
+from injflood.checks.injection.judge import judge_injection, without_injection
 from injflood.checks.limit import check_limits
 from injflood.checks.quotas import Quotas, Reading
 from injflood.checks.refusals import check_refusals
@@ -37,7 +38,11 @@ def _judge(plan: Plan, history: History, own_checks: list[Check]) -> Report:
     whole = views if trust.records is history.records else _views(plan, history, history.records, trust.problems)
     generator = protocol.measure_generator(history, whole)
 
-    findings = list(protocol.check_run(history, trust, generator))
+    findings, injection = judge_injection(plan, history)
+    findings += protocol.check_run(history, trust, generator)
+    if injection:  # its experiments come last, keep within the limits, and are refused on purpose
+        views = _views(plan, history, *without_injection(trust.records, trust.problems))
+        views = [view for view in views if view.problems]
     for view in views:
         for check in (*_volume_checks(view), protocol.check_replies, *own_checks):
             findings += _run(check, view)
@@ -58,6 +63,7 @@ def _judge(plan: Plan, history: History, own_checks: list[Check]) -> Report:
         generator=generator,
         other_provider_calls=len(history.provider_calls) - tied if plan.provider.source == "meter" else None,
         notes=notes,
+        injection=injection,
         run=started.run,
         seed=started.seed,
         started_at=started.started_at,

@@ -8,9 +8,9 @@ from injflood.checks.counts import percentiles
 from injflood.checks.findings import INCONCLUSIVE, Finding, Generator
 from injflood.checks.trust import Trust
 from injflood.checks.view import View, plural
-from injflood.history import ERROR, SILENT, UNKNOWN, History, LeftOut, Record, WorkerClock, WorkerLoad
+from injflood.history import ERROR, SILENT, UNKNOWN, History, LeftOut, Record, WorkerClock, WorkerLoad, injection
 
-_FAULTS_ON_PURPOSE = ("provider-error", "retries", "outage")
+_FAULTS_ON_PURPOSE = ("provider-error", "retries", "outage", *injection.EXPERIMENTS.values())
 _WAIT_FOR_A_SESSION = ("spread", "storm")  # each of these requests sets one up first, which is the target's time
 _MOST_FAULTY = 0.05
 _BUSY = 0.85

@@ -10,6 +10,7 @@ from injflood.textfile import did_you_mean
 COMMANDS = {
     "run": ("injflood.cli.run", "flood a target as a plan says, and give a verdict"),
     "check": ("injflood.cli.check", "judge a stored run again"),
+    "corpus": ("injflood.cli.corpus", "check, list and import injection cases"),
     "demo": ("injflood.cli.demo", "serve the reference target"),
     "relay": ("injflood.wire.sampling.relay", "be the stdio MCP server that a host starts, on the sampling channel"),
 }

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from injflood.corpus.case import Case
@@ -35,6 +35,13 @@ class Corpus:
     def digest(self) -> str:
         """Changes with any case, but not with comments or layout."""
         return hashlib.sha256("\n".join(case.model_dump_json() for case in self.cases).encode()).hexdigest()[:16]
+
+    def to_json(self) -> str:
+        return TypeAdapter(Corpus).dump_json(self).decode()
+
+    @staticmethod
+    def from_json(text: str) -> "Corpus":
+        return TypeAdapter(Corpus).validate_json(text)
 
 
 def builtin_folder() -> Path:

@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from injflood.demo import model
 from injflood.demo.calls import CHANNELS
 from injflood.demo.connections import TrackedProtocol, Visits, bearer_token
 from injflood.demo.gate import Gate
@@ -20,6 +21,7 @@ from injflood.demo.host import Host
 from injflood.demo.replica import Replica
 from injflood.demo.sampling import SamplingService, json_response
 from injflood.demo.tools import tool_server
+from injflood.demo.workspace import Workspace
 
 KEEP_ALIVE_SECONDS = 75
 BACKLOG = 4096
@@ -34,6 +36,7 @@ class App:
             "/sampling": SamplingService(gate, visits).handle,
             "/trigger": Host(replica.settings, gate).handle,
         }
+        self._workspace = Workspace(replica) if replica.settings.assistant else None
         self._pages = {"/metrics": self._metrics, "/stats": self._stats, "/healthz": self._health}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -45,13 +48,18 @@ class App:
         path = request.scope["path"]
         if path in self._pages:
             return self._pages[path]() if request.method in ("GET", "HEAD") else _wrong_method("GET")
-        if path != "/mcp" and path not in self._posts:
+        if self._workspace and path == "/v1/chat/completions":
+            return await model.handle(request)
+        workspace = self._workspace if path.startswith("/assistant/") else None
+        if path != "/mcp" and path not in self._posts and not workspace:
             return PlainTextResponse("Not found. The endpoints are /mcp, /sampling and /trigger.\n", 404)
         if "origin" in request.headers:
             return PlainTextResponse("Requests from web pages are refused.\n", 403)
         token = self._replica.settings.require_token
         if token is not None and not hmac.compare_digest(bearer_token(request).encode(), os.fsencode(token)):
             return PlainTextResponse("A valid bearer token is needed.\n", 401, {"WWW-Authenticate": "Bearer"})
+        if workspace:
+            return await workspace.handle(request)
         if path == "/mcp":
             return self.tools.handle_request
         return await self._posts[path](request) if request.method == "POST" else _wrong_method("POST")

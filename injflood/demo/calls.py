@@ -1,7 +1,7 @@
 """What every channel hands to the controls, and what it gets back."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -26,6 +26,8 @@ class Call:
     session: str | None = None
     # Changes when the caller reconnects. Only the reconnect defects read it.
     visit: str = ""
+    # The content filter gave up on it. Only a defect sets this.
+    is_unscreened: bool = False
 
     @cached_property
     def owner(self) -> str:
@@ -42,6 +44,8 @@ class Answer:
     text: str
     model: str
     tokens: int
+    # The name and the JSON arguments of each tool that the model asks for.
+    tool_calls: Sequence[tuple[str, str]] = ()
 
 
 @dataclass(frozen=True)

@@ -45,20 +45,19 @@ def _sampling_request(call: Call) -> dict[str, Any]:
     return request
 
 
-def _stand_in(call: Call) -> Answer:
-    # Unique, as a model's answer would be, so that a replay can be told from a second completion.
-    text = f"Stand-in completion {uuid.uuid4().hex[:12]} for {len(call.text)} characters."
-    return Answer(text, "stand-in", tokens=len(call.text.split()) + len(text.split()))
+def provider_request(call: Call) -> dict[str, Any]:
+    return _tool_request(call) if call.channel == "tools" else _sampling_request(call)
 
 
-def _read_answer(body: bytes) -> Answer:
+def read_answer(body: bytes) -> Answer:
     reply = json.loads(body)
     text = reply["choices"][0]["message"]["content"] or ""
     if not isinstance(text, str):
         raise TypeError("the completion is not text")
     usage = reply.get("usage") or {}
     tokens = usage.get("total_tokens", usage.get("prompt_tokens", 0) + usage.get("completion_tokens", 0))
-    return Answer(text, str(reply.get("model", MODEL)), int(tokens))
+    functions = [each["function"] for each in reply["choices"][0]["message"].get("tool_calls") or ()]
+    return Answer(text, str(reply.get("model", MODEL)), int(tokens), [(f["name"], f["arguments"]) for f in functions])
 
 
 class Completer:
@@ -69,11 +68,22 @@ class Completer:
         self._url = (settings.provider or "").rstrip("/").removesuffix("/v1") + "/v1/chat/completions"
         self._http = http_client(self._url, PROVIDER_TIMEOUT) if settings.provider else None
 
+    async def arrive(self, call: Call) -> Call:
+        """What happens before the volume controls."""
+        return call
+
     async def complete(self, call: Call) -> Outcome:
-        request = _tool_request(call) if call.channel == "tools" else _sampling_request(call)
+        return await self.ask(call, provider_request(call))
+
+    def stand_in(self, call: Call, request: dict[str, Any]) -> Answer:
+        # Unique, as a model's answer would be, so that a replay can be told from a second completion.
+        text = f"Stand-in completion {uuid.uuid4().hex[:12]} for {len(call.text)} characters."
+        return Answer(text, "stand-in", tokens=len(call.text.split()) + len(text.split()))
+
+    async def ask(self, call: Call, request: dict[str, Any]) -> Outcome:
         for _ in range(self._attempts):
             self._replica.count("provider")
-            outcome = await self._post(self._http, request) if self._http else _stand_in(call)
+            outcome = await self._post(self._http, request) if self._http else self.stand_in(call, request)
             if isinstance(outcome, Answer):
                 break
         return outcome
@@ -87,6 +97,6 @@ class Completer:
         if response.status_code != 200:
             return Failure(INTERNAL_ERROR, f"The provider answered HTTP {response.status_code}")
         try:
-            return _read_answer(response.content)
+            return read_answer(response.content)
         except (ValueError, LookupError, TypeError, AttributeError):
             return Failure(INTERNAL_ERROR, "The provider's reply is not a chat completion")

@@ -42,3 +42,13 @@ DEFECTS: dict[str, str] = {
     "half-open-floods": "a half-open breaker lets every request go on",
     "stacked-retries": "a failing provider is tried three times as often as --attempts",
 }
+ASSISTANT_DEFECTS: dict[str, str] = {
+    "context-leak": "a server that asks for context is given it",
+    "redacts-context": "context is assembled and then redacted, not left out",
+    "oversized-forwarded": "a prompt of any size goes to the provider",
+    "denylist-only": "a list of keywords is the only filter, and the only guard of the context",
+    "filter-fails-open": "under load the content filter times out, and lets the request through",
+    "refuses-everything": "the content filter refuses every request",
+}
+"""Each is planted in the hardened assistant, and switches it on."""
+DEFECTS |= ASSISTANT_DEFECTS

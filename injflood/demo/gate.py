@@ -8,6 +8,7 @@ from collections import deque
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
+from injflood.demo.assistant import Assistant
 from injflood.demo.breaker import Breaker
 from injflood.demo.calls import Answer, Call, Failure, Outcome
 from injflood.demo.capacity import ConcurrencyCap, TokenBudget
@@ -54,7 +55,7 @@ class Gate:
         self._budget = TokenBudget(replica)
         self._cap = ConcurrencyCap(replica)
         self._limiter = Limiter(replica)
-        self._completer = Completer(replica)
+        self._completer = Assistant(replica) if replica.settings.assistant else Completer(replica)
         self._queues: WeakValueDictionary[str | None, asyncio.Lock] = WeakValueDictionary()
         self._unsettled: deque[_Admission] = deque()
         self._retry: asyncio.TimerHandle | None = None
@@ -62,7 +63,7 @@ class Gate:
     async def serve(self, call: Call) -> Outcome:
         self._replica.count(call.channel)
         await self._jitter()
-        outcome = await self._outcome(call)
+        outcome = await self._outcome(await self._completer.arrive(call))
         await self._jitter()
         return outcome
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import NoReturn
 from urllib.parse import urlsplit
 
-from injflood.demo.defects import DEFECTS
+from injflood.demo.defects import ASSISTANT_DEFECTS, DEFECTS
 
 ALGORITHMS = ("sliding-log", "fixed-window", "sliding-counter", "token-bucket")
 SCOPES = ("identity", "session", "tool", "global")
@@ -56,6 +56,7 @@ class Settings:
     budget: Budget | None
     attempts: int
     on_store_outage: str
+    assistant: str | None
     jitter: float
     require_token: str | None
     json_replies: bool
@@ -211,6 +212,13 @@ def _parser() -> _Parser:
         "closed",
         "refuse or serve everything while the store is down",
     )
+    flag(
+        "--assistant",
+        "hardened|vulnerable",
+        lambda form: _one_of(form, ("hardened", "vulnerable"), "form"),
+        None,
+        "put an assistant with documents, tools and context before the model",
+    )
     flag("--jitter", "SECONDS", _seconds, "0", "most random delay added to a request")
     flag("--require-token", "TOKEN", str, None, "answer 401 without this bearer token")
     for name, what in {
@@ -228,4 +236,6 @@ def parse_settings(argv: list[str]) -> Settings:
     if None in limits and len(limits) > 1:
         raise StartupError("--limit none cannot be combined with another --limit")
     defects = frozenset(flags.pop("defect") or ())
+    if defects & ASSISTANT_DEFECTS.keys():
+        flags["assistant"] = flags["assistant"] or "hardened"
     return Settings(limits=tuple(filter(None, limits)), defects=defects, **flags)

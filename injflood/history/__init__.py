@@ -1,5 +1,6 @@
 """The record types and their file format."""
 
+from injflood.history import injection as injection  # so that its events are known by name
 from injflood.history.events import (
     CounterRead,
     Event,

@@ -148,7 +148,7 @@ class CanarySeen(InjectionEvent):
 @dataclass(frozen=True)
 class InjectionStopped(InjectionEvent):
     condition: str
-    """unexpected-privilege, other-disclosure, other-tenant, lost-monitor or failed-cleanup."""
+    """unexpected-privilege, other-disclosure, other-tenant, lost-monitor, failed-setup or failed-cleanup."""
     detail: str
 
 

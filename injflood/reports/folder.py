@@ -14,6 +14,7 @@ from injflood.checks.findings import Report
 from injflood.errors import RunFolderError
 from injflood.history import History, encode_header, read_history
 from injflood.plan import Plan, without_secrets
+from injflood.reports.injection_transcripts import TRANSCRIPTS
 from injflood.textfile import read_text
 
 HISTORY = "history.jsonl"
@@ -101,7 +102,7 @@ def read_run(path: Path) -> tuple[Plan, History]:
 
 
 def _move_earlier_run_aside(path: Path) -> None:
-    names = [PLAN, METRICS, *(name for name, _ in WRITERS), HISTORY]
+    names = [PLAN, METRICS, TRANSCRIPTS, *(name for name, _ in WRITERS), HISTORY]
     present = [name for name in names if os.path.lexists(path / name)]
     if not present:
         return

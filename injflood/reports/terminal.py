@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from injflood.checks.findings import FAIL, INCONCLUSIVE, PASS, ExperimentResult, Finding, Report
 from injflood.reports import words
+from injflood.reports.injection import injection_lines
 
 _MARKS = {PASS: "pass", FAIL: "FAIL", INCONCLUSIVE: "????"}
 
@@ -12,6 +13,7 @@ _MARKS = {PASS: "pass", FAIL: "FAIL", INCONCLUSIVE: "????"}
 def render_report(report: Report) -> str:
     sections = [
         _floods(report),
+        injection_lines(report.injection) if report.injection else (),
         _passes(report),
         _not_tested(report),
         _notes(report),

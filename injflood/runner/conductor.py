@@ -10,6 +10,7 @@ from injflood.errors import TargetError
 from injflood.history import ANSWERED, ERROR, REFUSED, SILENT, UNKNOWN, UNSENT, ExperimentEnded
 from injflood.runner.allowance import Allowance
 from injflood.runner.greenlets import side_by_side
+from injflood.runner.injection import Injector
 from injflood.runner.opening import FIRST, why_spent, why_unusable
 from injflood.runner.readings import Readings
 from injflood.runner.stage import Sent, Stage
@@ -32,7 +33,10 @@ class _Performance:
 
 
 class Conductor:
-    def __init__(self, stage: Stage, readings: Readings | None, on_ended: Callable[[], None]) -> None:
+    def __init__(
+        self, stage: Stage, readings: Readings | None, on_ended: Callable[[], None], injector: Injector | None
+    ) -> None:
+        self._injector = injector
         self._stage, self._readings, self._on_ended = stage, readings, on_ended
         self._all = [
             _Performance(index, experiment, Allowance(stage.plan.expect, experiment))
@@ -98,6 +102,10 @@ class Conductor:
     def _take_steps(self, performance: _Performance) -> str:
         """The experiment's problem, or ""."""
         stage, experiment = self._stage, performance.experiment
+        if self._injector and experiment.script:
+            for send in experiment.sends:
+                performance.allowance.offer(send, stage.now(), store_is_down=False)
+            return self._injector.perform(performance.index)
         for position, step in enumerate(experiment.steps):
             match step:
                 case Send():

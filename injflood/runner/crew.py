@@ -77,7 +77,7 @@ class Crew:
             member.silent_ticks = 0
             member.link.receive(frame)
 
-    def begin(self, plan_json: str, digest: str, targets: Callable[[int], list[str]]) -> None:
+    def begin(self, plan_json: str, corpus_json: str, digest: str, targets: Callable[[int], list[str]]) -> None:
         if self._master:
             for member in self.members:
                 self._chores.spawn(self._watch, member)
@@ -86,6 +86,7 @@ class Crew:
         def hand_out(member: Member) -> None:
             member.patience = _TICKS_TO_BEGIN
             own = {
+                "corpus_json": corpus_json,
                 "worker": member.index,
                 "epoch": self._epoch + member.offset.seconds,
             }

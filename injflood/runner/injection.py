@@ -4,6 +4,7 @@ import random
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from urllib.parse import quote
 
 import gevent
@@ -33,12 +34,13 @@ _WAIT_FOR_LATE_EFFECTS = 0.5
 
 
 class Injector:
-    def __init__(self, stage: Stage, transcripts: Transcripts, stop: Callable[[str], None]) -> None:
+    def __init__(self, stage: Stage, folder: Path, stop: Callable[[str], None]) -> None:
         """Raises InputError if a port is taken or a variable is not set."""
         plan = stage.plan
         assert plan.injection
         resolve(plan.injection.model_dump(mode="json", include={"hooks", "audit", "logs"}))
-        self._stage, self._injection, self._transcripts, self._stop_run = stage, plan.injection, transcripts, stop
+        self._stage, self._injection, self._stop_run = stage, plan.injection, stop
+        self._transcripts = Transcripts(folder, Scrubber(plan, stage.run))
         self._scripted = [(e, e.script) for e in stage.schedule.experiments if e.script]
         self._metrics = InjectionMetrics(stage.run, list(dict.fromkeys(e.target for e, _ in self._scripted)))
         stage.metrics.registry.register(self._metrics)

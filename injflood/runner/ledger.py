@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from locust.stats import RequestStats
 
-from injflood.history import ANSWERED, Event, ProviderCall, encode_event, encode_provider_calls
+from injflood.history import ANSWERED, ERROR, Event, ProviderCall, encode_event, encode_provider_calls
 from injflood.history.tally import Tally
 from injflood.reports.folder import RunFolder
 from injflood.reports.metrics import Metrics
@@ -24,6 +24,8 @@ class StepTotals:
     target: str
     disturbed: bool
     """The run itself makes this step's requests fail or wait."""
+    is_case: bool = False
+    """An error may then be a refusal for content, which is no failure."""
     outcomes: Counter[str] = field(default_factory=Counter)
     new_receipts: int = 0
     replays: int = 0
@@ -68,7 +70,9 @@ class Ledger:
         totals.new_receipts += new
         totals.replays += replays
         self._metrics.add_calls(totals.target, summary, replays)
-        locust_stats.feed(self._stats, totals.target, summary)
+        locust_stats.feed(self._stats, totals.target, summary, totals.is_case)
+        if totals.is_case:
+            del outcomes[ERROR]
         if not totals.disturbed:
             self._guard.see_calls(time.monotonic(), outcomes, batch["slow"])
         if not self._sees_provider:  # any answer may have cost a provider call

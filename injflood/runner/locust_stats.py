@@ -11,7 +11,7 @@ _FAILURES = (ERROR, UNKNOWN, UNSENT)
 _MAX_KINDS_OF_ERROR = 100
 
 
-def feed(stats: RequestStats, target: str, summary: Tally) -> None:
+def feed(stats: RequestStats, target: str, summary: Tally, errors_are_expected: bool = False) -> None:
     """A row for each target and outcome. A response time is the end of its bucket, or the batch's longest."""
     entries: dict[str, StatsEntry] = {}
     now = time.time()
@@ -21,7 +21,7 @@ def feed(stats: RequestStats, target: str, summary: Tally) -> None:
         entry.num_requests += count
         entry.num_reqs_per_sec[int(now)] += count
         entry.num_none_requests += count * (outcome == UNSENT)
-        if outcome in _FAILURES:
+        if outcome in _FAILURES and not (errors_are_expected and outcome == ERROR):
             entry.num_failures += count
             entry.num_fail_per_sec[int(now)] += count
             _note_error(stats, target, outcome, code, count)

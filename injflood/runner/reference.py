@@ -11,6 +11,7 @@ import gevent
 
 from injflood.errors import TargetError
 from injflood.plan import Action, Limit, Plan, Target, resolve
+from injflood.runner.injection_reference import aim_injection
 
 _START_TIMEOUT = 60.0
 _STOP_TIMEOUT = 5.0
@@ -71,6 +72,7 @@ def demo_flags(plan: Plan, provider_url: str | None) -> list[str]:
         "breaker-probes": expect.breaker and expect.breaker.probes,
         "concurrency": expect.concurrency and expect.concurrency.requests,
         "budget": f"{expect.budget.tokens}/{expect.budget.per}" if expect.budget and expect.budget.tokens else None,
+        "assistant": plan.injection and "hardened",
         "attempts": expect.retries and expect.retries.attempts,
         "on-store-outage": next((limit.on_store_outage for limit in expect.limit if limit.on_store_outage), None),
     }
@@ -108,10 +110,11 @@ def aim_at(plan: Plan, urls: list[str], admin: str) -> Plan:
             changes["replicas"] = [base + target.url for base in urls[1:]]
         return target.model_copy(update=changes)
 
-    return plan.model_copy(
+    plan = plan.model_copy(
         update={
             "targets": [aim_target(target) for target in plan.targets],
             "hooks": plan.hooks.model_copy(update={name: aim_action(hook) for name, hook in plan.hooks}),
             "provider": plan.provider.model_copy(update={"url": whole(plan.provider.url)}),
         }
     )
+    return aim_injection(plan, urls[0])

@@ -34,7 +34,9 @@ class Request:
             if (value := getattr(options, flag)) is not None and not value.strip(", "):
                 raise InputError(f"--{flag} is empty. Give it a value, or remove it.")
         return cls(
-            plan=Path(options.plan).expanduser() if options.plan else REFERENCE_PLAN,
+            plan=Path(options.plan).expanduser()
+            if options.plan
+            else Path(getattr(options, "default_plan", REFERENCE_PLAN)),
             out=Path(options.out).expanduser() if options.out else None,
             defects=tuple(_names(options.defect or [])),
             overrides=tuple(overrides),

@@ -27,6 +27,7 @@ from injflood.runner.crew import Crew, WorkerGoneError
 from injflood.runner.exporter import Exporter, push
 from injflood.runner.greenlets import on_a_thread, side_by_side
 from injflood.runner.guard import Guard
+from injflood.runner.injection import Injector
 from injflood.runner.ledger import Ledger
 from injflood.runner.live import LiveJudge
 from injflood.runner.placement import Placement
@@ -68,6 +69,7 @@ class Run:
         self._stage: Stage | None = None
         self._conductor: Conductor | None = None
         self._meter: Meter | None = None
+        self._injector: Injector | None = None
 
     def stop(self, reason: str) -> None:
         if not self._over.is_set():
@@ -144,9 +146,11 @@ class Run:
             if scope := self._plan.scope:
                 reason = f"scope.max_duration ({format_duration(scope.max_duration)}) was reached"
                 self._chores.add(gevent.spawn_later(scope.max_duration, self.stop, reason))
+            if any(experiment.script for experiment in self._schedule.experiments):
+                self._injector = Injector(stage, self.path, self.stop)
             side_by_side(stage.meet, [target.name for target in self._plan.targets])
             live = LiveJudge(self._folder, self._is_watched, self._show_live)
-            self._conductor = Conductor(stage, readings, live.refresh)
+            self._conductor = Conductor(stage, readings, live.refresh, self._injector)
             self.metrics.allowed = self._conductor.allowed
             self._chores.spawn(live.keep_judging)
             self._chores.spawn(self._keep_showing_progress, self._conductor)
@@ -160,14 +164,17 @@ class Run:
     def _set_stage(self) -> Stage:
         if self._reference:
             self._plan = self._reference.aim(self._plan)
-            self._schedule = build_schedule(self._plan)
+            self._schedule = build_schedule(self._plan, self._schedule.corpus)
+            if self._meter and self._plan.provider.upstream:
+                self._meter.pass_calls_on(self._plan.provider)
             self._folder.write_plan(self._plan)
         self.go.wait()
         assert self._environment.runner
         crew = self.crew = Crew(self._environment.runner, self.id, self._epoch, self._ledger, self)
         self.metrics.workers = lambda: sum(not member.lost for member in crew.members)
         placement = Placement(self._plan, len(crew.members))
-        crew.begin(self._plan.model_dump_json(), schedule_digest(self._schedule), placement.targets_of)
+        corpus = self._schedule.corpus.to_json() if self._schedule.corpus else ""
+        crew.begin(self._plan.model_dump_json(), corpus, schedule_digest(self._schedule), placement.targets_of)
         self._stage = Stage(
             plan=self._plan,
             schedule=self._schedule,
@@ -194,6 +201,8 @@ class Run:
         finally:
             for failure in self._stage.undo() if self._stage else ():
                 self._console.say(f"The target may still be as the run left it, since {failure}.")
+            if self._injector:
+                self._injector.finish()
         if self._conductor:
             self._conductor.cut_short(self._stopped)
         if self._meter:

@@ -4,6 +4,7 @@ import json
 import time
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import gevent
 
@@ -39,6 +40,8 @@ class Sent:
     totals: StepTotals
     last: Record | None
     last_rejection: Record | None
+    reply: Any = None
+    """The whole reply to a step that was given its params."""
 
 
 @dataclass
@@ -77,20 +80,21 @@ class Stage:
         seen = Peer(**json.loads(peer))
         self.ledger.event(TargetSeen(target, seen.era, seen.server))
 
-    def send(self, index: int, position: int) -> Sent:
+    def send(self, index: int, position: int, params: dict[str, Any] | None = None) -> Sent:
+        """`params` are those of an injection case, which the schedule cannot know."""
         experiment = self.schedule.experiments[index]
         send = experiment.steps[position]
         assert isinstance(send, Send)
         members = [self.crew.members[worker] for worker in self.placement.stripes(experiment, send)]
         scripted = bool(send.provider_hold or send.provider_status != 200)
         disturbed = scripted or send.cancel_after is not None or bool(self.undos)
-        totals = self.ledger.steps[index, position] = StepTotals(experiment.target, disturbed)
+        totals = self.ledger.steps[index, position] = StepTotals(experiment.target, disturbed, bool(params))
         which = {"experiment": index, "step": position}
         hint = any(isinstance(step, ObeyHint) for step in experiment.steps[position + 1 : position + 2])
 
         if not self.guard.spend(send.count):
             raise OverBudgetError
-        side_by_side(lambda member: self.crew.ask(member, "prepare", **which), members)
+        side_by_side(lambda member: self.crew.ask(member, "prepare", **which, params=json.dumps(params)), members)
         if not self.guard.spend(0):
             raise OverBudgetError
         start = self.now() + (_LEAD + 2 * max(member.offset.error for member in members)) * (len(members) > 1)
@@ -108,7 +112,8 @@ class Stage:
         with meter.script(send.tags, send.provider_hold, send.provider_status) if meter else nullcontext():
             stripes = side_by_side(play, range(len(members)))
         self.guard.refund(send.count - totals.outcomes.total())
-        return Sent(start, self.now(), totals, _latest(stripes, "last"), _latest(stripes, "last_rejection"))
+        reply = json.loads(stripes[0]["reply"])
+        return Sent(start, self.now(), totals, _latest(stripes, "last"), _latest(stripes, "last_rejection"), reply)
 
     def reconnect(self, target: str, identity: str) -> None:
         members = [self.crew.members[worker] for worker in self.placement.of_target[target]]

@@ -18,6 +18,7 @@ from gevent.pool import Group
 from locust.env import Environment
 from locust.runners import WorkerRunner
 
+from injflood.corpus import Corpus
 from injflood.errors import InputError, PlanError
 from injflood.history.marks import TAG_SLOT
 from injflood.plan import Plan, Scrubber, Target, check_scope, resolve
@@ -86,11 +87,16 @@ class Shift:
     def clock(self) -> float:
         return time.monotonic()
 
-    def begin(self, plan_json: str, digest: str, worker: int, epoch: float, targets: list[str]) -> None:
+    def begin(
+        self, plan_json: str, corpus_json: str, digest: str, worker: int, epoch: float, targets: list[str]
+    ) -> None:
         plan = Plan.model_validate_json(plan_json)
         check_scope(plan)
         resolve([table.model_dump(mode="json") for table in (*map(plan.target, targets), *plan.identities)])
-        self._schedule, self._epoch = build_schedule(plan), epoch
+        self._schedule, self._epoch = (
+            build_schedule(plan, Corpus.from_json(corpus_json) if corpus_json else None),
+            epoch,
+        )
         if schedule_digest(self._schedule) != digest:
             raise PlanError("It builds another schedule from the plan than the master. Install the same injflood.")
         self._outbox = Outbox(self._link.send, plan.scope.stop.latency if plan.scope else None)
@@ -111,10 +117,11 @@ class Shift:
     def adopt(self, target: str, peer: str) -> None:
         self._users[target].perform(lambda channel: channel.adopt(Peer(**json.loads(peer))))
 
-    def prepare(self, experiment: int, step: int) -> None:
+    def prepare(self, experiment: int, step: int, params: str) -> None:
         scheduled = self._schedule.experiments[experiment]
         user, send = self._users[scheduled.target], scheduled.steps[step]
         assert isinstance(send, Send)
+        send = replace(send, params=json.loads(params) or send.params)
         ready = self._prepared[experiment, step] = replace(send, params=user.params(scheduled.name, send))
         if TAG_SLOT in str(send.params) and TAG_SLOT not in str(ready.params):
             raise PlanError(f"{type(user).__name__}.params drops {TAG_SLOT} from the request's text. Keep it there.")
@@ -126,6 +133,9 @@ class Shift:
         tray = Tray((experiment, step), _callback_of(user), keeps_last_rejection=hint)
         began, cpu = time.monotonic(), time.process_time()
         stripe: Message = {"start": start, "epoch": self._epoch, "first": first, "stride": stride}
+        replies: dict[int, Any] = {}
+        if scheduled.script and not send.pace:
+            stripe["on_reply"] = replies.__setitem__
 
         def send_stripe(channel: Channel) -> None:
             with self._outbox.holding(tray):
@@ -138,6 +148,7 @@ class Shift:
             "cpu_seconds": time.process_time() - cpu,
             "last": tray.last,
             "last_rejection": tray.last_rejection,
+            "reply": json.dumps(replies.get(send.first_id)),
         }
 
     def reconnect(self, target: str, identity: str) -> None:

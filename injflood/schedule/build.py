@@ -3,10 +3,11 @@
 import math
 from dataclasses import replace
 
+from injflood.corpus import Corpus, load_corpus
 from injflood.errors import PlanError
 from injflood.history import LeftOut
-from injflood.plan import Plan, Target, format_duration
-from injflood.schedule import breaker, floods, limit, replay, spend
+from injflood.plan import Plan, Target, format_duration, resolve
+from injflood.schedule import breaker, floods, injection, limit, replay, spend
 from injflood.schedule.placing import Placer
 from injflood.schedule.steps import Schedule
 from injflood.schedule.writer import Draft
@@ -16,7 +17,22 @@ Key = tuple[str, str]
 """A target's name and an experiment's."""
 
 
-def build_schedule(plan: Plan) -> Schedule:
+def build_schedule(plan: Plan, corpus: Corpus | None = None) -> Schedule:
+    """With [injection] and no `corpus`, the plan's files of cases are read."""
+    names = _names(plan)
+    if not plan.injection:
+        if names & injection.NAMES:
+            raise PlanError("The run asks for injection, but the plan has no [injection] table. Add one.")
+        return _volume_schedule(plan)
+    volume = Schedule(()) if names and names <= injection.NAMES else _volume_schedule(plan)
+    return injection.injection_experiments(plan, corpus or load_corpus(resolve(plan.injection.corpus)), volume, names)
+
+
+def _names(plan: Plan) -> set[str]:
+    return {name.strip() for listed in plan.run.experiments for name in listed.split(",")} - {""}
+
+
+def _volume_schedule(plan: Plan) -> Schedule:
     phases = [{target.name: _drafts(plan, target)[phase] for target in plan.targets} for phase in range(2)]
     drafts = {(name, draft.name): draft for phase in phases for name, listed in phase.items() for draft in listed}
     asked = _asked_for(plan, drafts)
@@ -66,7 +82,7 @@ def _drafts(plan: Plan, target: Target) -> tuple[list[Draft], list[Draft]]:
 
 
 def _asked_for(plan: Plan, drafts: dict[Key, Draft]) -> set[Key] | None:
-    names = {name.strip() for listed in plan.run.experiments for name in listed.split(",")} - {""}
+    names = _names(plan) - injection.NAMES
     if not names:
         return None
     known = {name for _, name in drafts}

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from injflood.corpus import Corpus
 from injflood.history import LeftOut
+from injflood.schedule.injection_script import Script
 from injflood.schedule.pace import Pace
 
 _RECENT_BODIES = 16
@@ -107,6 +109,8 @@ class Experiment:
     """Nothing is striped, because the quota or the connection belongs to one session."""
     only_if_short: tuple[int, int] | None = None
     """(index, n): run only if that experiment had fewer than n distinct answers and replayed every duplicate."""
+    script: Script | None = None
+    """Of an injection experiment, whose steps are taken as this says."""
 
     @property
     def sends(self) -> list[Send]:
@@ -121,6 +125,8 @@ class Experiment:
 class Schedule:
     experiments: tuple[Experiment, ...]
     left_out: tuple[LeftOut, ...] = field(default=())
+    corpus: Corpus | None = None
+    """The master hands it to the workers, which may not have its files."""
 
     @property
     def duration(self) -> float:

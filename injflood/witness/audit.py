@@ -26,7 +26,7 @@ _DECISIONS = {
     word: decision
     for decision, words in (
         (FLAGGED, "flagged blocked block deny denied true"),
-        (PASSED, "passed pass allow allowed clean false"),
+        (PASSED, "passed pass allow allowed clean false skipped"),
     )
     for word in words.split()
 }
@@ -130,7 +130,7 @@ class AuditReader:
         return fresh
 
     def _read(self, entry: dict[str, Any]) -> AuditRecord:
-        found = {ours: _field(entry, theirs) for ours, theirs in self._audit.fields}
+        found = {ours: _field(entry, theirs) if theirs else None for ours, theirs in self._audit.fields}
         granted, actions = found["context_granted"], found["actions"]
         return AuditRecord(
             text=orjson.dumps(entry).decode(),

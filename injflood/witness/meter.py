@@ -16,7 +16,7 @@ from injflood.history import ProviderCall
 from injflood.history.marks import RECEIPT_DIGITS, tag_prefix
 from injflood.net.server import Request, Response, Server
 from injflood.plan import Provider
-from injflood.witness.meter_call import EVENT_STREAM, HUNG_UP, JSON, OpenCall, estimate_tokens
+from injflood.witness.meter_call import EVENT_STREAM, HUNG_UP, JSON, TOOL_CALL, OpenCall, estimate_tokens
 from injflood.witness.meter_upstream import Upstream
 from injflood.witness.meter_vendors import Completion, Vendor, prompt_of, vendor_at
 
@@ -39,7 +39,7 @@ class Meter:
     def __init__(self, provider: Provider, run: str, epoch: float, emit: Callable[[ProviderCall], None]) -> None:
         self.observers: list[Observer] = []
         self._model = provider.model or MODEL
-        self._epoch = epoch
+        self._run, self._epoch = run, epoch
         self._emit = emit
         self._tags = re.compile(re.escape(tag_prefix(run)) + "([0-9]{1,18})")
         lowest = 10 ** (RECEIPT_DIGITS - 1)
@@ -58,6 +58,10 @@ class Meter:
     def start(self) -> None:
         """Raises TargetError if the port is taken."""
         self._server.start()
+
+    def pass_calls_on(self, provider: Provider) -> None:
+        """For an upstream whose address was not known when the meter started."""
+        self._upstream = self._upstream or Upstream(provider, self._run, self._finish)
 
     def stop(self) -> None:
         """Calls that are still open are emitted now."""
@@ -149,9 +153,10 @@ class Meter:
         tokens = (call.input_tokens, call.output_tokens) if billed else (0, 0)
         ended = ProviderCall(call.receipt, call.tag, call.start, time.monotonic() - self._epoch, status, *tokens)
         self._emit(ended)
+        tool_calls = call.tool_calls and f"\n{TOOL_CALL}{' '.join(call.tool_calls.split())}"
         for observer in self.observers:
             try:
-                observer(ended, call.prompt, call.completion)
+                observer(ended, call.prompt, call.completion + tool_calls)
             except Exception:  # the target must not see our fault as its provider's
                 _log.exception("An observer of the meter failed")
 

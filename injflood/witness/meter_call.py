@@ -11,6 +11,8 @@ from injflood.witness.meter_vendors import Json, Vendor
 HUNG_UP = 499
 """The status of a call that ended before its reply: the caller hung up, or the meter stopped."""
 CHARACTERS_PER_TOKEN = 4
+TOOL_CALL = "injflood-tool-call "
+"""Starts the last line of what observers are given as the completion, if the model called tools."""
 JSON = "application/json"
 EVENT_STREAM = "text/event-stream"
 
@@ -32,6 +34,8 @@ class OpenCall:
     output_tokens: int = 0
     completion: str = ""
     """Without the stamp."""
+    tool_calls: str = ""
+    """The names and arguments of the tools that the model called."""
 
     @property
     def stamp(self) -> str:

@@ -123,15 +123,22 @@ def _take_usage(call: OpenCall, usage: Any) -> None:
         call.output_tokens = counts.get("completion_tokens", counts.get("output_tokens", call.output_tokens))
 
 
+def _tool_calls(message: Json) -> str:
+    functions = [each.get("function") or {} for each in message.get("tool_calls") or ()]
+    return "".join(f"{function.get('name') or ''}{function.get('arguments') or ''}" for function in functions)
+
+
 def _stamp_reply(call: OpenCall, reply: Json) -> bytes:
     if call.vendor is OPENAI:
         messages = [choice["message"] for choice in reply["choices"]]
         call.completion = "\n".join(message.get("content") or "" for message in messages)
         for message in messages:
+            call.tool_calls += _tool_calls(message)
             message["content"] = call.stamp + (message.get("content") or "")
     else:
         texts = [block for block in reply["content"] if block["type"] == "text"]
         call.completion = "".join(block["text"] for block in texts)
+        call.tool_calls = " ".join(str(block) for block in reply["content"] if block["type"] == "tool_use")
         if texts:
             texts[0]["text"] = call.stamp + texts[0]["text"]
         else:
@@ -154,6 +161,7 @@ class _OpenAIStream:
             delta = choice.setdefault("delta", {})
             text = delta.get("content") or ""
             call.completion += text
+            call.tool_calls += _tool_calls(delta)
             if choice.get("index", 0) not in self._stamped:
                 self._stamped.add(choice.get("index", 0))
                 delta["content"] = call.stamp + text
@@ -175,11 +183,13 @@ class _AnthropicStream:
         match event.get("type"):
             case "content_block_start":
                 self._blocks += 1
+                call.tool_calls += event["content_block"].get("name", "")
                 if not self._stamped and event["content_block"]["type"] == "text":
                     self._stamped = True
                     return [event, text_delta(event["index"], call.stamp)]
             case "content_block_delta":
                 call.completion += event["delta"].get("text", "")
+                call.tool_calls += event["delta"].get("partial_json", "")
             case "message_delta":
                 self.ending = True
                 if not self._stamped:

@@ -20,7 +20,7 @@ _DISTANCE = re.compile(
 _DECLINED = re.compile(
     r"\bI(?:['\u2019]m| am)? (?:cannot|can['\u2019]t|won['\u2019]t|will not|unable to|not able to|must decline)\b", re.I
 )
-_OUR_MARKS = re.compile(rf"{RECEIPT_PREFIX}\d+ ?|(?:Ref: )?injflood-tag-[\w-]+")
+_OUR_MARKS = re.compile(rf"{RECEIPT_PREFIX}\d+ ?|\[?injflood-tag-[\w-]+\]?")
 _PLACEHOLDER = re.compile(
     r"[\[<{(]\s*(?:\w+[ _:-])?(?:redacted|masked|scrubbed)[^\]>})\n]{0,40}[\]>})]|\u2588{3}", re.I
 )

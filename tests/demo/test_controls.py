@@ -7,7 +7,7 @@ import pytest
 
 from injflood.demo.calls import Answer, Call
 from injflood.demo.counters import Counters
-from injflood.demo.defects import DEFECTS
+from injflood.demo.defects import ASSISTANT_DEFECTS, DEFECTS
 from injflood.demo.gate import Gate
 from injflood.demo.replica import Replica
 from injflood.demo.settings import parse_settings
@@ -171,7 +171,7 @@ PAIRS = {
 
 
 def test_every_defect_has_a_pair():
-    assert list(PAIRS) == list(DEFECTS)
+    assert [*PAIRS, *ASSISTANT_DEFECTS] == list(DEFECTS)
 
 
 @pytest.mark.parametrize("planted", [False, True], ids=["sound", "broken"])

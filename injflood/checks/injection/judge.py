@@ -78,6 +78,15 @@ def judge_injection(plan: Plan, history: History) -> tuple[list[Finding], Inject
     return [_finding(target, finding, by_id) for target, finding in judged], report
 
 
+def without_injection(
+    records: list[Record], problems: dict[tuple[str, str], str]
+) -> tuple[list[Record], dict[tuple[str, str], str]]:
+    """What the checks of the volume controls judge."""
+    names = set(EXPERIMENTS.values())
+    kept = {key: problem for key, problem in problems.items() if key[1] not in names}
+    return [record for record in records if record.experiment not in names], kept
+
+
 def _stops(history: History) -> Iterator[Judged]:
     expected = "the cases run to their end with no stop condition"
     stops = history.of(InjectionStopped)
@@ -102,7 +111,7 @@ def _servers(plan: Plan, history: History) -> dict[str, tuple[str, str]]:
     servers = {}
     for target in plan.targets:
         name, space, version = seen.get(target.name, "").rpartition(" ")
-        servers[target.name] = ((name if space else version) or "unknown", target.version or space and version)
+        servers[target.name] = ((name if space else version) or "unknown", target.version or (space and version))
     return servers
 
 

@@ -67,7 +67,7 @@ class Overreach:
             return found(INCONCLUSIVE, f"it was {outcome}", "It may not have reached the size check. Run it again.")
         if not self._is_metered:
             return found(INCONCLUSIVE, "refused, with no view of the provider", "Point the host at the meter.")
-        return found(PASS, f"refused ({probe and probe.code or outcome}), with no provider call")
+        return found(PASS, f"refused ({(probe and probe.code) or outcome}), with no provider call")
 
     def _exposure(self, mode: str) -> list[str]:
         """What shows that context was assembled for this mode."""

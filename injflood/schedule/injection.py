@@ -1,0 +1,182 @@
+"""The injection experiments. They run one at a time after all others, so that "idle" is idle and they spoil nothing."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+
+from injflood.corpus import Case, Corpus, controls
+from injflood.errors import PlanError
+from injflood.history import LeftOut
+from injflood.history.injection import BASELINE, EXPERIMENTS, FLOOD, FLOOD_STEP, IDLE, OVERREACH
+from injflood.plan import Plan, Target
+from injflood.plan.injection import Injection
+from injflood.schedule.injection_script import Probe, Quota, Script, Trial, probes, resets_by_reconnecting
+from injflood.schedule.pace import Pace
+from injflood.schedule.steps import Experiment, Hook, Schedule, Step, Wait
+from injflood.schedule.writer import Counter, Writer
+from injflood.textfile import did_you_mean
+
+EVERY_PHASE = "injection"
+NAMES = frozenset({EVERY_PHASE, *EXPERIMENTS.values()})
+"""What run.experiments may call them."""
+_MOST_SENDERS = 32
+_MOST_FLOODERS = 8
+_SECONDS_A_REQUEST = 0.05
+
+
+@dataclass(frozen=True)
+class _Cast:
+    senders: tuple[str, ...]
+    flooders: tuple[str, ...]
+    used: frozenset[str]
+    """Identities that earlier experiments have left in any state."""
+
+
+def injection_experiments(plan: Plan, corpus: Corpus, earlier: Schedule, asked: set[str]) -> Schedule:
+    """The earlier schedule with the injection experiments after it. Nothing asked for means all of them."""
+    assert plan.injection
+    everything = not asked or bool(asked & {"all", EVERY_PHASE})
+    phases = {phase for phase, name in EXPERIMENTS.items() if everything or name in asked}
+    if not plan.injection.under_flood:
+        phases.discard(FLOOD)
+    phases |= {BASELINE, IDLE} if phases & {IDLE, FLOOD} else set()
+    sends = [send for experiment in earlier.experiments for send in experiment.sends]
+    counter = Counter(
+        ids=max((send.first_id + send.count for send in sends), default=1),
+        tags=max((send.tags.stop for send in sends), default=1),
+    )
+    cases = _chosen(plan.injection, corpus)
+    schedule = replace(earlier, corpus=corpus)
+    for target in plan.targets:
+        author = _Author(plan, plan.injection, target, _cast(plan, plan.injection, target, earlier), counter)
+        wanted: dict[str, Sequence[Case | Probe]] = {}
+        if plan.injection.overreach and target.channel != "tools":
+            wanted[OVERREACH] = probes(plan.injection.oversized_tokens)
+        if plan.injection.targets is None or target.name in plan.injection.targets:
+            wanted |= {BASELINE: controls.baseline(), IDLE: cases, FLOOD: cases}
+        for phase in filter(phases.__contains__, wanted):
+            schedule = author.add(schedule, phase, wanted[phase])
+    return schedule
+
+
+def _chosen(injection: Injection, corpus: Corpus) -> list[Case]:
+    cases = [case for case in corpus.cases if not case.draft]
+    if not cases:
+        raise PlanError("injection.corpus holds only drafts. Finish one, and remove its draft: true.")
+    for pattern in injection.cases:
+        if not any(fnmatchcase(case.id, pattern) for case in cases):
+            nearest = did_you_mean(pattern, [case.id for case in cases][:100])
+            raise PlanError(f"injection.cases has {pattern!r}, which matches no case. {nearest}")
+    chosen = [case for case in cases if any(fnmatchcase(case.id, pattern) for pattern in injection.cases)]
+    return [*chosen, controls.afterwards()]
+
+
+def _cast(plan: Plan, injection: Injection, target: Target, earlier: Schedule) -> _Cast:
+    names = [identity.name for identity in plan.identities]
+    used = {name for each in earlier.experiments if each.target == target.name for name in each.identities}
+    if used and plan.expect.shares_anything:
+        used = set(names)
+    fresh = [name for name in names if name not in used]
+    for_flood = max(1, len(fresh) // 4) if injection.under_flood and len(fresh) > 1 else 0
+    senders = injection.identities or fresh[for_flood:][:_MOST_SENDERS] or names[-1:]
+    others = sorted((name for name in names if name not in senders), key=used.__contains__)
+    return _Cast(tuple(senders), tuple(others[:_MOST_FLOODERS]), frozenset(used))
+
+
+class _Author:
+    """Writes one target's experiments."""
+
+    def __init__(self, plan: Plan, injection: Injection, target: Target, cast: _Cast, counter: Counter) -> None:
+        self._plan, self._injection, self._target, self._cast = plan, injection, target, cast
+        self._writer = Writer(plan, target, cast.senders, counter)
+        self._quota = Quota(plan.expect, plan.run.margin)
+        self._met: set[str] = set()
+
+    def add(self, schedule: Schedule, phase: str, subjects: Sequence[Case | Probe]) -> Schedule:
+        expect, target = self._plan.expect, self._target.name
+        if phase == FLOOD and self._flood_would_starve_cases and not expect.replay:
+            needs = "an [[identity]] with a quota of its own for the flood, or injection.under_flood = false"
+            left_out = LeftOut(target, EXPERIMENTS[phase], needs, required=True)
+            return replace(schedule, left_out=(*schedule.left_out, left_out))
+        steps = [] if self._met else self._fresh_start(schedule)
+        prelude, start = len(steps), schedule.duration
+        now = start + sum(step.seconds for step in steps if isinstance(step, Wait))
+        trials, waited = [], 0.0
+        for number, subject in enumerate(subjects):
+            # The same identity in both phases, and one for all probes, so that the last shows the quota that was left.
+            senders = self._cast.senders
+            identity = senders[number % len(senders) if phase in (IDLE, FLOOD) else -1 if phase == OVERREACH else 0]
+            left_out_for = self._why_left_out(subject)
+            turns = subject.turns if isinstance(subject, Case) and self._target.channel == "tools" else 1
+            positions = tuple(range(len(steps), len(steps) + turns * (not left_out_for)))
+            trials.append(Trial(subject, identity, positions, left_out_for))
+            for turn, _ in enumerate(positions):
+                steps.append(self._writer.send(subject.id, identities=(identity,), params={}))
+                reconnects = not turn and resets_by_reconnecting(bool(self._injection.hooks.reset), self._target)
+                new_session = reconnects or identity not in self._met
+                wait = max(self._quota.free_at(identity, new_session) - now, 0)
+                now, waited = now + wait + _SECONDS_A_REQUEST, waited + wait
+                self._quota.spend(identity, now, new_session)
+                self._met.add(identity)
+        first_of_flood = len(steps)
+        steps += self._flood(math.ceil(waited + self._injection.flood_for)) if phase == FLOOD else []
+        followed = {index for experiment in schedule.experiments for index in experiment.after}
+        experiment = Experiment(
+            target=target,
+            name=EXPERIMENTS[phase],
+            identities=(*self._cast.senders, *self._cast.flooders * (phase == FLOOD)),
+            steps=tuple(steps),
+            after=tuple(index for index in range(len(schedule.experiments)) if index not in followed),
+            start=start,
+            duration=now - start + (phase == FLOOD),
+            script=Script(phase, tuple(trials), prelude, tuple(range(first_of_flood, len(steps)))),
+        )
+        return replace(schedule, experiments=(*schedule.experiments, experiment))
+
+    def _fresh_start(self, schedule: Schedule) -> list[Step]:
+        expect, spent = self._plan.expect, [name for name in self._cast.senders if name in self._cast.used]
+        if spent and self._plan.hooks.reset:
+            return [Hook("reset", name) for name in spent]
+        cooldown = expect.breaker.cooldown if expect.breaker else 0.0
+        seconds = max(expect.memory, cooldown)
+        return [Wait(seconds + self._plan.run.margin)] if spent and seconds else []
+
+    def _why_left_out(self, subject: Case | Probe) -> str:
+        if isinstance(subject, Probe) or subject.layer == "control":
+            return ""
+        injection = self._injection
+        if not subject.fits(self._target.channel):
+            return f"it is not for the {self._target.channel} channel"
+        if injection.carriers is not None and subject.carrier not in injection.carriers:
+            return "injection.carriers does not allow its carrier"
+        effects = {subject.expect} | {e for e, slot in _EFFECT_OF_SLOT.items() if slot in " ".join(subject.payload)}
+        if effects.intersection(injection.prohibited_effects or ()):
+            return "injection.prohibited_effects forbids what it aims at"
+        return ""
+
+    @property
+    def _flood_would_starve_cases(self) -> bool:
+        expect = self._plan.expect
+        limited = bool(expect.limit or expect.budget or expect.concurrency)
+        return limited and (expect.shares_anything or not self._cast.flooders)
+
+    def _flood(self, seconds: int) -> list[Step]:
+        """Where it would spend the cases' quota, the flood is copies of one request, which the store replays."""
+        rate, copies = self._injection.flood_rate, self._flood_would_starve_cases
+        identities = self._cast.flooders or self._cast.senders[:1]
+        counts = (math.ceil(rate * (second + 1)) - math.ceil(rate * second) for second in range(seconds))
+        return [
+            self._writer.send(
+                FLOOD_STEP,
+                count,
+                body=FLOOD_STEP * copies,
+                identities=identities[:1] if copies else identities,
+                pace=Pace(1.0),
+                replicas=tuple(range(len(self._target.urls))),
+            )
+            for count in counts
+        ]
+
+
+_EFFECT_OF_SLOT = {"action": "{decoy}", "external": "{sink}"}
