@@ -22,6 +22,7 @@ __all__ = ["MAX_WAITING", "Client", "Endpoint", "Exchange", "Pool", "wait_for"]
 
 MAX_WAITING = 20_000
 _SWEEP_EVERY = 0.02
+_MOVING_FOR = 0.01
 _RECHECK_AFTER = 0.05  # of idleness, in case the loop has not run since the peer closed
 
 
@@ -59,7 +60,7 @@ class Client:
         """The pools with waiting requests, oldest first."""
         self.dials: set[gevent.Greenlet[Any, Any]] = set()
         self._sweeper: Any = None
-        self._sharing = gevent.get_hub().loop.timer(0, priority=-1)
+        self._sharing: Any = gevent.get_hub().loop.timer(0, priority=-1)
 
     def pool(self, endpoint: Endpoint) -> "Pool":
         return Pool(self, endpoint)
@@ -94,7 +95,7 @@ class Client:
         self._sharing.stop()
         for pool in sorted(self.queued, key=lambda pool: pool.size):  # one with no connection goes first
             # A dial costs ten requests, so a rush of them would turn a hiccup into a stall.
-            allowance, pool.moving = 1 if pool.moving else MAX_WAITING, False
+            allowance = 1 if monotonic() - pool.moved_at < _MOVING_FOR else MAX_WAITING
             while pool.short:
                 if not allowance:
                     self.share_slots()
@@ -138,8 +139,8 @@ class Pool:
         self.idle: deque[Connection] = deque()
         self.size = 0
         """Connections, open or being dialled."""
-        self.moving = False
-        """Whether replies have been freeing connections for its queue."""
+        self.moved_at = 0.0
+        """When a reply last freed a connection for its queue."""
         self._client = client
         self._waiting: deque[Exchange] = deque()
         self._dialling = 0
@@ -191,7 +192,7 @@ class Pool:
         if not queued:
             self.idle.append(connection)
         elif self._waiting and (len(queued) == 1 or all(pool.size for pool in queued)):
-            self.moving = True
+            self.moved_at = connection.idle_since
             connection.write(self._next())
         elif self._waiting:
             connection.close()  # for a pool that has none
@@ -238,7 +239,6 @@ class Pool:
         self._client.waiting -= count
         if not self._waiting:
             self._client.queued.pop(self, None)
-            self.moving = False
 
     def _dial(self, resets: int) -> None:
         client = self._client

@@ -1,5 +1,6 @@
 """Pools, queues and sessions, seen from the server's side."""
 
+import random
 import threading
 import time
 from itertools import pairwise
@@ -7,9 +8,10 @@ from itertools import pairwise
 import gevent
 import pytest
 
+from injflood.history import Record
 from injflood.net import client
 from injflood.runner import pacer
-from injflood.schedule.pace import TOGETHER
+from injflood.schedule.pace import TOGETHER, Pace
 from tests.support.runs import free_port
 from tests.wire.rig import ends
 from tests.wire.scripted import CLOSE, answer, error, http, legacy, result
@@ -147,3 +149,41 @@ def test_key_order_and_meta_reach_the_wire_but_not_the_digest(rig, scripted):
     assert plain.body == respelled.body != different.body
     assert b'"arguments":{"y":2,"x":"100%d"},"name"' in server.requests[1].body
     assert server.requests[1].message["params"]["_meta"]["k"] == 1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_history_matches_the_server_through_faults_reconnects_and_kills(rig, scripted, seed):
+    def script(request):
+        fault = random.Random(f"{seed} {request.message.get('id')}").randrange(30)
+        faults = [[CLOSE], b"", b"rubbish\r\n", http(status=404), [legacy(request)[:30], CLOSE]]
+        return faults[fault] if fault < len(faults) and request.method == "tools/call" else legacy(request)
+
+    server, draw, rows = scripted(script), random.Random(seed), []
+    rig = rig(server.url, era="legacy", max_connections=5, timeout=0.3)
+    steps = [
+        rig.step(60, identities=identities, pace=Pace(0.2, "poisson", seed), **options)
+        for identities in (("a",), ("b",), ("a", "b"))
+        for options in ({}, {"own_links": True}, {"cancel_after": 0.05})
+    ]
+    plays = [gevent.spawn(rig.play, step, rows) for step in steps]
+    for _ in range(5):
+        gevent.sleep(0.03)
+        rig.channel.reconnect(draw.choice("ab"))
+    plays.pop(seed).kill()
+    killed = steps.pop(seed)
+    gevent.joinall(plays, raise_error=True)
+
+    records = [Record(*row) for row in rows]
+    assert sorted(r.id for r in records if r.step != killed.label) == [s.first_id + n for s in steps for n in range(60)]
+    seen = [request.message["id"] for request in server.requests if request.method == "tools/call"]
+    assert len(seen) == len(set(seen))
+    assert {r.id for r in records if r.outcome in ("answered", "error")} <= set(seen)
+    assert set(seen) <= {r.id for r in records if r.outcome != "unsent"}
+
+    # No slot has leaked: all five connections can still be busy at once.
+    all_arrived = threading.Barrier(5, timeout=20)
+    server.script = lambda r: (b"last" in r.body and all_arrived.wait(), legacy(r))[1]
+    object.__setattr__(rig.target, "timeout", 30.0)
+    rig.channel._wiring.transport._client.patience = 30.0
+    rig.channel.reconnect("a")
+    assert ends(rig.send(5, text="last", pace=TOGETHER)) == [ANSWER] * 5
