@@ -34,9 +34,15 @@ _MASTER_SILENT_SECONDS = 60
 @functools.cache
 def install() -> None:
     plugin = _Plugin()
+    sys.excepthook = _leave_on_error
     events: Any = locust.events
     events.init_command_line_parser.add_listener(plugin.extend_parser)
     events.init.add_listener(plugin.take_part)
+
+
+def _leave_on_error(kind: type[BaseException], error: BaseException, traceback: object) -> None:
+    """Python would exit 1 for a broken locustfile, and 1 is kept for a failed check."""
+    os._exit(INCONCLUSIVE if kind is KeyboardInterrupt else complain(error))
 
 
 class _Plugin:

@@ -95,6 +95,18 @@ def _limit_spec(limit: Limit) -> str:
     return ",".join([f"{limit.requests}/{limit.per}", *(f"{key}={value}" for key, value in options.items() if value)])
 
 
+def with_replicas(plan: Plan) -> Plan:
+    """Repeat each path for each replica, so that the schedule is the same before their addresses are known."""
+    others = plan.reference.replicas - 1 if plan.reference else 0
+    targets = [
+        target.model_copy(update={"replicas": [target.url] * others})
+        if others and target.url and target.url.startswith("/")
+        else target
+        for target in plan.targets
+    ]
+    return plan.model_copy(update={"targets": targets})
+
+
 def aim_at(plan: Plan, urls: list[str], admin: str) -> Plan:
     def whole(url: str | None) -> str | None:
         if url and url.startswith("/admin/"):

@@ -9,6 +9,7 @@ from injflood.demo.defects import DEFECTS
 from injflood.errors import InputError, PlanError
 from injflood.plan import REFERENCE_PLAN, Plan, check_scope, load_plan
 from injflood.runner.guard import check_budgets
+from injflood.runner.reference import with_replicas
 from injflood.schedule import Schedule, build_schedule
 from injflood.textfile import did_you_mean
 
@@ -44,7 +45,7 @@ class Request:
 
     def load(self) -> tuple[Plan, Schedule]:
         """Raises PlanError for a plan that is malformed, or that its scope blocks."""
-        plan = self._with_defects(load_plan(self.plan, self.overrides))
+        plan = with_replicas(self._with_defects(load_plan(self.plan, self.overrides)))
         check_scope(plan, str(self.plan))
         schedule = build_schedule(plan)
         check_budgets(plan, schedule, str(self.plan))

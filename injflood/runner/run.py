@@ -128,8 +128,9 @@ class Run:
         ]
         for event in opening:
             self._ledger.event(event)
+        count = len(schedule.experiments)
         self._console.say(
-            f"injflood run {self.id}: {len(schedule.experiments)} experiment{'s' * (len(schedule.experiments) != 1)} on "
+            f"injflood run {self.id}: {count} experiment{'s' * (count != 1)} on "
             f"{', '.join(target.name for target in plan.targets)}, up to {schedule.requests:,} requests, "
             f"about {rough_duration(schedule.duration)}. Metrics: {self._exporter.url}"
         )

@@ -1,9 +1,11 @@
 """The Locust user classes. Each worker runs one user for each target, and that user does the sending."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, ClassVar, TypeVar, cast
 
+import gevent
 from gevent.event import AsyncResult, Event
 from gevent.pool import Group
 from locust import User
@@ -16,6 +18,7 @@ from injflood.wire import open_channel
 from injflood.wire.channel import Channel, Context
 
 T = TypeVar("T")
+_CLOSE_TIMEOUT = 5.0
 
 
 class FloodUser(User):
@@ -84,7 +87,8 @@ class FloodUser(User):
             Event().wait()
         finally:
             self._work.kill()
-            if self._channel.successful():
+            # Locust would take an error here for a failed task, and run the task again.
+            with suppress(Exception, gevent.Timeout), gevent.Timeout(_CLOSE_TIMEOUT):
                 cast(Channel, self._channel.get()).close()
 
 

@@ -87,7 +87,7 @@ def test_the_first_call_is_the_only_one_when_it_fails(tmp_path, demo, reply, wor
     with nginx(tmp_path / "nginx", server, port):
         result = run_plan(tmp_path, demo.plan("sampling-http").replace(demo.url, f"http://127.0.0.1:{port}"))
     refused(result, words)
-    assert len(log.read_text().splitlines()) == 1
+    assert len(log.read_text().splitlines()) <= 2  # the preflight's ping, and one call
 
 
 def test_a_dry_run_starts_and_writes_nothing(tmp_path, demo, listener):

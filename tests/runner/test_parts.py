@@ -12,8 +12,8 @@ from injflood.runner.console import rough_duration
 from injflood.runner.guard import Guard
 from injflood.runner.link import Link
 from injflood.runner.receipts import ReceiptSet
-from injflood.runner.reference import aim_at, demo_flags
-from injflood.schedule import Experiment, Send
+from injflood.runner.reference import aim_at, demo_flags, with_replicas
+from injflood.schedule import Experiment, Send, build_schedule
 
 TARGET = {"url": "http://127.0.0.1:1/mcp", "tool": "summarise", "arguments": {"doc": "{text}"}}
 
@@ -127,6 +127,13 @@ def test_paths_become_addresses_of_the_replicas_and_the_admin_port():
     aimed = aim_at(plan, ["http://127.0.0.1:1", "http://127.0.0.1:2"], "http://127.0.0.1:3")
     assert aimed.target("tools").urls == ["http://127.0.0.1:1/mcp", "http://127.0.0.1:2/mcp"]
     assert aimed.hooks.reset.url == "http://127.0.0.1:3/reset?identity={identity}"
+
+
+def test_the_schedule_knows_the_replicas_before_they_start():
+    plan = with_replicas(load_plan(REFERENCE_PLAN, ["reference.replicas=2"]))
+    schedule = build_schedule(plan)
+    assert "breaker-replica" in [experiment.name for experiment in schedule.experiments]
+    assert schedule == build_schedule(aim_at(plan, ["http://127.0.0.1:1", "http://127.0.0.1:2"], "http://127.0.0.1:3"))
 
 
 def test_durations_are_rounded_up_for_people():

@@ -3,6 +3,8 @@
 import json
 import sys
 
+import pytest
+
 from injflood.history import CALL, CounterRead, ExperimentEnded, HookRan
 from tests.runner.rig import FLOOD, FLOOD_FIGURES, flood_figures, total
 from tests.support.runs import LOCUST, injflood, run_plan
@@ -114,3 +116,12 @@ def test_the_target_s_own_counter_stands_in_for_the_meter(tmp_path):
     metrics = (result.folder / "metrics.prom").read_text()
     assert total(metrics, "injflood_provider_calls_total") == result.report["counts"]["provider_calls"]
     assert total(metrics, "injflood_provider_tokens_total") is None
+
+
+@pytest.mark.parametrize("fault", ["raise KeyError('mine')", "    def on_records(self, records): {}['mine']"])
+def test_a_fault_in_a_locustfile_exits_4_with_its_traceback(tmp_path, demo, fault):
+    (tmp_path / "mine.py").write_text(f"{LOCUSTFILE}\n{fault}\n")
+    command = (sys.executable, "-m", "locust", "-f", "mine.py", "--headless")
+    result = run_plan(tmp_path, demo.plan(), *FLOOD, command=command)
+    assert result.code == 4, result.output
+    assert "KeyError: 'mine'" in result.output
