@@ -36,6 +36,7 @@ class BreakerModel:
         )
         self._copies = {copy.id for group in view.duplicates for copy in group[1:]}
         self._counted = {record.id for record in decisions.rejections}
+        self._by_other_control = decisions.by_other_control
         # A store that went down may have lost the count.
         self._losses = [hook.end for hook in view.history.of(HookRan) if hook.hook in ("start_store", "restart")]
         self._spells = [*self._seen_spells(), *self._counted_spells()]
@@ -56,10 +57,11 @@ class BreakerModel:
         """A replay shows nothing, since the store may stand ahead of the breaker."""
         if record.id in self._copies or not record.id or record.id in self._view.replayed_from:
             return False
-        by_limiter = record.outcome == REJECTED and self._view.plan.refusal.tells_breaker_apart
+        told_apart = self._view.plan.refusal.tells_breaker_apart
+        by_limiter = told_apart and record.outcome == REJECTED and record.experiment != "outage"
         return (
             record.outcome == ANSWERED
-            or (by_limiter and record.id in self._counted)
+            or (by_limiter and record.id not in self._by_other_control)
             or (self._view.called_provider(record) and not self._view.is_refused(record))
         )
 

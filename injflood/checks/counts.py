@@ -125,7 +125,7 @@ def _set_up_slots(view: View, calls: list[Record], counts: str | list[str], memo
     sure = [
         setup
         for setup in charged
-        if setup.outcome == ANSWERED and "notifications/" not in setup.method and setup.sent > calls[-1].done - memory
+        if setup.outcome == ANSWERED and setup.method == "initialize" and setup.sent > calls[-1].done - memory
     ]
     return len(sure), len(charged)
 

@@ -19,6 +19,7 @@ Op = tuple[float, float, int, int]
 
 # Their rejections are the point of another check, which judges them.
 _JUDGED_ELSEWHERE = {"concurrency", "cancel", "budget", "outage", "breaker-restart", "breaker-neighbour"}
+_LISTINGS = ("tools/list", "server/discover")
 _OPEN_ENDED = (UNKNOWN, CANCELLED)
 
 
@@ -39,22 +40,25 @@ class Decisions:
         """Rejections that may have had another cause. They show pressure, but prove no fault."""
         self.rejections: list[Record] = []
         """The requests that were surely refused on their own account, and not with the breaker's code."""
+        self.by_other_control: set[int] = set()
+        """The ids of rejections that the cap or the budget may have made."""
         tick = view.plan.expect.tick
         self._slack = {worker: tick + error for worker, error in view.clock_error.items()}
         self._tick = tick
         self._read_calls()
         self._excuse_other_controls()
 
-    def setups(self, limit: Limit) -> list[Op]:
+    def setups(self, limit: Limit, listings_charged: bool = False) -> list[Op]:
         """The set-up requests that this limit charges for."""
         if limit.counts == "calls":
             return []
         ops = []
         for index, record in enumerate(self.view.setups, len(self.view.calls)):
             if record.outcome != UNSENT and (limit.counts == "all" or record.method in limit.counts):
-                # A proxy charges for a notification, and a server's middleware does not.
-                is_request = limit.counts != "all" or not record.method.startswith(("notifications/", "DELETE", "GET"))
-                ops.append(self._op(index, record, ADMITTED if is_request and record.outcome == ANSWERED else MAYBE))
+                # Only a proxy charges for a notification, and a cache ahead of the limiter may answer a listing.
+                sure = ("initialize", *_LISTINGS * listings_charged) if limit.counts == "all" else limit.counts
+                charged = record.outcome == ANSWERED and record.method in sure
+                ops.append(self._op(index, record, ADMITTED if charged else MAYBE))
         return ops
 
     def has_room(self, record: Record) -> bool:
@@ -176,19 +180,18 @@ class Decisions:
         look_alike = plan.expect.breaker and not plan.refusal.tells_breaker_apart
         if not (cap or budget or plan.expect.breaker):
             return
-        not_the_limiter = set()
         for at, (earliest, latest, kind, index) in enumerate(self.calls):
             if kind != REJECTED:
                 continue
             record = self.records[index]
             if (cap and self.in_flight(record) >= cap.requests) or self.budget_may_be_spent(record):
-                not_the_limiter.add(record.id)
+                self.by_other_control.add(record.id)
                 self.calls[at] = earliest, latest, MAYBE, index
             elif (look_alike or record.outcome == SILENT) and self.breaker_may_be_open(record):
                 self.calls[at] = earliest, latest, MAYBE, index
             elif cap and self.in_flight(record, grace=True) >= cap.requests:
                 self.doubtful.add(index)
-        self.rejections = [record for record in self.rejections if record.id not in not_the_limiter]
+        self.rejections = [record for record in self.rejections if record.id not in self.by_other_control]
 
     def in_flight(self, record: Record, grace: bool = False) -> int:
         """How many others may have held a place under the cap. A place may be freed a moment after its reply."""

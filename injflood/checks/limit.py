@@ -10,6 +10,8 @@ from injflood.checks.view import Claim, View, plural
 from injflood.history import ANSWERED, ERROR, REJECTED, Record
 from injflood.plan import Limit, format_duration
 
+_A_CLEAN_WINDOW = "no window was free of set-up requests: add an [[identity]], or raise run.within"
+
 
 @dataclass(frozen=True)
 class Aspect:
@@ -120,7 +122,7 @@ def _aspects(view: View, limit: Limit, declared: Reading) -> Iterator[Aspect]:
         "limit.shared",
         "spread",
         "connections and replicas draw on one quota",
-        f"one quota held over many connections and {plural(len(view.target.urls), 'URL')}",
+        f"one quota held over many connections and {plural(len({c.replica for c in view.of('spread')}), 'URL')}",
         "each replica or worker process has a counter of its own",
         steps=("spread",),
     )
@@ -177,6 +179,8 @@ def _arithmetic(view: View, quotas: Quotas, kind: str, breaches: list[Breach]) -
     if None in due:
         return claim.undecided("the run never showed where the limit is", _why_no_pressure(view))
     error = max(filter(None, due))
+    if error > 1 and too_many and view.setups and not quotas.fits(replace(quotas.reading, listings_charged=True)):
+        return claim.undecided("one too many was admitted, unless a cache answered a set-up request", _A_CLEAN_WINDOW)
     cast = len({call.identity for call in view.calls})
     sharpness = "exact to one request" if error == 1 else f"a limit off by {error} would have shown"
     return claim.holds(

@@ -29,6 +29,8 @@ class Reading:
     """The first answers take the slots, replays or not."""
     replays_are_admissions: bool = False
     reconnect_refills: bool = False
+    listings_charged: bool = False
+    """No cache answered a set-up request such as tools/list."""
 
     def changed(self, limit: Limit, **changes: object) -> "Reading":
         return replace(
@@ -65,7 +67,9 @@ class Quotas:
         self._records = decisions.records
         replays = decisions.replays if reading.replays_take_slots or reading.replays_are_admissions else []
         self._replays = {op[3] for op in replays}
-        per_limit = [decisions.calls + replays + decisions.setups(limit) for limit in reading.limits]
+        per_limit = [
+            decisions.calls + replays + decisions.setups(limit, reading.listings_charged) for limit in reading.limits
+        ]
         if keep:
             per_limit = [list(filter(keep, ops)) for ops in per_limit]
         if len(per_limit) > 1:

@@ -6,7 +6,7 @@ from injflood.checks.decisions import Decisions
 from injflood.checks.findings import Finding
 from injflood.checks.replay import Resends, with_originals
 from injflood.checks.view import Claim, View, plural
-from injflood.history import ANSWERED, REJECTED, UNKNOWN, Record
+from injflood.history import ANSWERED, UNKNOWN, Record
 from injflood.plan import Replay, format_duration
 
 
@@ -159,12 +159,13 @@ class StoreChecks:
         return claim.holds("it was replayed after the reconnect")
 
     def _rejections(self, claim: Claim) -> Finding:
-        view, resent = self._view, self._view.of("stored-rejection", "resend")
-        pair = view.copies.get(resent[0].tag, []) if resent else []
-        if len(pair) != 2 or not view.is_refused(pair[0]) or self._decisions.breaker_may_be_open(pair[1]):
+        view = self._view
+        pairs = [view.copies.get(resent.tag, []) for resent in view.of("stored-rejection", "resend")]
+        pair = next((pair for pair in pairs if len(pair) == 2 and view.is_refused(pair[0])), None)
+        if not pair or self._decisions.breaker_may_be_open(pair[1]):
             return claim.undecided("the limiter gave no rejection to resend")
         in_time = view.latest(pair[1]) < view.earliest(pair[0]) + self._replay.ttl
-        stored = (pair[1].outcome == REJECTED or view.is_refused(pair[1])) and self._decisions.has_room(pair[1])
+        stored = view.is_refused(pair[1]) and self._decisions.has_room(pair[1])
         if not in_time or not (stored or pair[1].outcome == ANSWERED):
             return claim.undecided(
                 "the duplicate came too late, or the limiter may still have been full", evidence=pair

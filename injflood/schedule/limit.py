@@ -76,19 +76,20 @@ def confirmation(plan: Plan) -> Iterator[Draft]:
     """Too few admissions at the start of a run may be the doing of traffic before it. Ask again when idle."""
     if limit := plan.expect.tightest:
         total, duplicates, _ = flood_size(plan)
-        due = min(limit.capacity, total - max(duplicates - 1, 0))
+        # Set-up requests that may have been charged blur the first window, even if it looks full.
+        due = min(limit.capacity + (limit.counts != "calls"), total - max(duplicates - 1, 0))
         yield Draft("second-look", _second_look, core=True, confirms=("flood", due))
 
 
 def _second_look(write: Writer) -> Iterator[Step]:
     if write.plan.expect.replay:
         yield write.send("duplicates", 1 + _PROBES, body="duplicate")
-    yield write.exhaust()
+    yield from write.exhaust()
 
 
 def _boundary(write: Writer) -> Iterator[Step]:
     if write.full > min(_MOST_ONE_BY_ONE, 50 * write.limit.memory):
-        yield write.exhaust()
+        yield from write.exhaust()
     else:
         # A window's edge or a refill can let more pass, so go on until one is refused.
         yield write.send("one-by-one", 2 * write.full + 1, until=(REJECTED, 1))
@@ -101,7 +102,7 @@ def _rounds(limit: Limit) -> range:
 
 def _reconnect(write: Writer) -> Iterator[Step]:
     for _ in _rounds(write.limit):
-        yield write.exhaust()
+        yield from write.exhaust()
         yield from _send_reconnected(write)
 
 
@@ -114,15 +115,16 @@ def _send_reconnected(write: Writer) -> Iterator[Step]:
 
 
 def _neighbour_share(limit: Limit) -> int:
-    return max(1, limit.capacity // 2) if limit.algorithm == "sliding-log" else limit.capacity
+    # More than a bucket can refill, and less than would fill a new window.
+    return max(1, limit.capacity // 2) if limit.algorithm != "token-bucket" else limit.capacity
 
 
 def _neighbour(write: Writer) -> Iterator[Step]:
     for _ in _rounds(write.limit):
-        yield write.exhaust()
+        yield from write.exhaust()
         yield from _send_as_neighbour(write)
     if write.limit.algorithm != "sliding-log":
-        yield write.exhaust("again")
+        yield from write.exhaust("again")
 
 
 def _send_as_neighbour(write: Writer) -> Iterator[Step]:
@@ -134,9 +136,9 @@ def _other_tool(write: Writer) -> Iterator[Step]:
     assert other
     params = {"name": other.tool, "arguments": fill(other.arguments, {"text": write.text})}
     for _ in _rounds(write.limit):
-        yield write.exhaust()
-        yield write.burst("other-tool", write.limit.capacity, params=params)
-    yield write.exhaust("again")
+        yield from write.exhaust()
+        yield write.burst("other-tool", _neighbour_share(write.limit), params=params)
+    yield from write.exhaust("again")
 
 
 def _rate(limit: Limit) -> float:
@@ -160,15 +162,15 @@ def _long_limit(other: Limit, write: Writer) -> Iterator[Step]:
 
 def _recovery(write: Writer) -> Iterator[Step]:
     limit = write.limit
-    yield write.exhaust()
+    yield from write.exhaust()
     yield Wait(0.75 * limit.memory, "exhaust", "start")
     yield write.burst("early", 1 if limit.algorithm == "sliding-log" else limit.capacity)
-    yield Wait(limit.memory + write.margin, "exhaust")
-    yield write.exhaust("late")
+    yield Wait(limit.memory + write.margin, "exhaust" if limit.algorithm == "sliding-log" else "top-up")
+    yield from write.exhaust("late")
 
 
 def _retry_hint(write: Writer) -> Iterator[Step]:
-    yield write.exhaust()
+    yield from write.exhaust()
     yield write.send("ask", write.full + 1, until=(REJECTED, 1))
     yield ObeyHint(at_most=write.limit.memory + 1, margin=0.02)
     yield write.send("obey")
@@ -196,7 +198,7 @@ def _window_edge(write: Writer) -> Iterator[Step]:
 
 def _sustain(write: Writer) -> Iterator[Step]:
     seconds = 2.5 * write.limit.per
-    yield write.exhaust()
+    yield from write.exhaust()
     yield write.send("retrying", math.ceil(3 * _rate(write.limit) * seconds), pace=Pace(seconds))
 
 

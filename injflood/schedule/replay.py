@@ -7,7 +7,7 @@ from injflood.schedule.bodies import different_requests, same_requests
 from injflood.schedule.floods import flood_size
 from injflood.schedule.pace import TOGETHER
 from injflood.schedule.steps import Reconnect, Step, Wait
-from injflood.schedule.writer import Draft, Writer, needs_meter, needs_slots, time_to_a_slot, unless
+from injflood.schedule.writer import Draft, Writer, needs_meter, needs_slots, unless
 
 _STAMPEDE = 10
 
@@ -29,7 +29,7 @@ def drafts(plan: Plan, target: Target) -> Iterator[Draft]:
     yield Draft("provider-error", _provider_error, meter or needs_slots(plan, 2), slots=2)
     yield Draft("ttl", _ttl, meter or needs_slots(plan, 3), slots=3)
     if limit:
-        wait = time_to_a_slot(limit) + 3 * plan.run.margin
+        wait = limit.memory + 3 * plan.run.margin
         needs = unless(replay.rejections is not None, "expect.replay.rejections = true or false")
         needs = needs or unless(replay.ttl > wait, f"a ttl over {format_duration(wait)}, to outlast the window")
         yield Draft("stored-rejection", _stored_rejection, needs)
@@ -87,9 +87,11 @@ def _ttl(write: Writer) -> Iterator[Step]:
 
 
 def _stored_rejection(write: Writer) -> Iterator[Step]:
-    yield write.exhaust()
-    # More than one, as a refill may admit the first.
-    for number in range(2):
-        yield write.send("refused", body=f"refused-{number}")
-    yield write.wait_for_a_slot("refused")
-    yield write.send("resend", body="refused-1")
+    # Twice, as a refill or a window's edge may admit the request that was to be refused.
+    bodies = ["refused"] if write.limit.algorithm == "sliding-log" else ["refused", "refused-too"]
+    for body in bodies:
+        yield from write.exhaust()
+        yield write.send("refused", body=body)
+    yield Wait(write.limit.memory + write.margin, "refused")
+    for body in bodies:
+        yield write.send("resend", body=body)

@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from injflood.history import REJECTED
 from injflood.plan import Limit, Plan, Target
 from injflood.schedule.bodies import params_for, request_text
 from injflood.schedule.pace import Pace
 from injflood.schedule.steps import Send, Step, Wait
 
 _BURST_GAP = 0.05
+_MOST_TO_TOP_UP = 200
 
 
 @dataclass
@@ -65,10 +67,12 @@ class Writer:
         """Well inside one window, however slowly the target answers."""
         return self.send(label, count, pace=Pace(min(self.limit.memory / 8, count * _BURST_GAP, 2.0)), **options)
 
-    def exhaust(self, label: str = "exhaust") -> Send:
+    def exhaust(self, label: str = "exhaust") -> Iterator[Send]:
         """Use up the quota, and meet a rejection."""
         refills = self.limit.algorithm in ("token-bucket", "sliding-counter")
-        return self.burst(label, self.full + 1 + (self.full // 4 if refills else 0))
+        yield self.burst(label, self.full + 1 + (self.full // 4 if refills else 0))
+        if self.limit.algorithm != "sliding-log":  # a refill or a window's edge may have let the whole burst pass
+            yield self.send("top-up", min(self.full + 1, _MOST_TO_TOP_UP), until=(REJECTED, 1))
 
     def wait_for_a_slot(self, since: str) -> Wait:
         return Wait(time_to_a_slot(self.limit) + self.margin, since)
