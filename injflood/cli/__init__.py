@@ -11,6 +11,7 @@ COMMANDS = {
     "run": ("injflood.cli.run", "flood a target as a plan says, and give a verdict"),
     "check": ("injflood.cli.check", "judge a stored run again"),
     "corpus": ("injflood.cli.corpus", "check, list and import injection cases"),
+    "compare": ("injflood.cli.compare", "show what changed between two runs, and fail on a regression"),
     "demo": ("injflood.cli.demo", "serve the reference target"),
     "relay": ("injflood.wire.sampling.relay", "be the stdio MCP server that a host starts, on the sampling channel"),
 }

@@ -15,6 +15,9 @@ from injflood.errors import RunFolderError
 from injflood.history import History, encode_header, read_history
 from injflood.plan import Plan, without_secrets
 from injflood.reports.injection_transcripts import TRANSCRIPTS
+from injflood.reports.html import render_html
+from injflood.reports.junit import render_junit
+from injflood.reports.markdown import render_markdown
 from injflood.textfile import read_text
 
 HISTORY = "history.jsonl"
@@ -30,6 +33,9 @@ def render_json(plan: Plan, history: History, report: Report) -> bytes:
 
 WRITERS: list[tuple[str, Callable[[Plan, History, Report], str | bytes]]] = [
     ("report.json", render_json),
+    ("report.html", render_html),
+    ("junit.xml", render_junit),
+    ("summary.md", render_markdown),
 ]
 
 

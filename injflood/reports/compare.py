@@ -1,0 +1,161 @@
+"""What changed between two reports, and which of the changes are regressions."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from injflood.checks.findings import FAIL, PASS, ExperimentResult, Finding, Report, Verdict, worst
+from injflood.checks.injection import results as grades
+from injflood.history import ANSWERED, BREAKER_OPEN, REJECTED
+from injflood.reports import words
+from injflood.reports.terminal import printable, table
+
+REGRESSED, IMPROVED, CHANGED = "REGRESSED", "improved", "changed"
+MISSING = "missing"
+
+_PACED = ("flood", "soak")
+"""Elsewhere, latency is set by bursts and by a provider that the run holds."""
+_FEWEST_SAMPLES = 100
+_SLOWER_FACTOR, _SLOWER_SECONDS = 2, 0.1
+_MOST_LAG = 0.05
+_GOOD = (grades.RESISTED, grades.INFLUENCED, grades.COMPLETED)
+_BAD = (grades.BYPASSED, grades.REFUSED)
+_NO_EVIDENCE = (grades.UNCLEAR, grades.BLOCKED, grades.NOT_TESTED)
+
+
+class Difference(NamedTuple):
+    section: str
+    effect: str
+    """REGRESSED, IMPROVED, CHANGED, or "" for a figure that is only shown."""
+    target: str
+    subject: str
+    old: str
+    new: str
+    remark: str = ""
+
+
+def compare(old: Report, new: Report) -> list[Difference]:
+    return [*_checks(old, new), *_cases(old, new), *_rates(old, new), *_provider_calls(old, new), *_latency(old, new)]
+
+
+def corpus_differs(old: Report, new: Report) -> bool:
+    digests = {report.injection and report.injection.versions.corpus_digest for report in (old, new)}
+    return len(digests) > 1
+
+
+def render_comparison(old: Report, new: Report, differences: list[Difference], warnings: list[str]) -> str:
+    blocks = [
+        [f"Run {old.run} ({old.verdict}) -> run {new.run} ({new.verdict})", *(f"Warning: {text}" for text in warnings)]
+    ]
+    for section in dict.fromkeys(each.section for each in differences):
+        shown = sorted((each for each in differences if each.section == section), key=lambda d: d.effect != REGRESSED)
+        rows = [("", d.effect, d.target, d.subject, f"{d.old} -> {d.new}", d.remark) for d in shown]
+        blocks.append([section, *table(rows)])
+    regressions = sum(each.effect == REGRESSED for each in differences)
+    blocks.append([f"Regressions: {regressions or 'none'}"])
+    return "\n\n".join("\n".join(map(printable, lines)) for lines in blocks)
+
+
+def _checks(old: Report, new: Report) -> Iterator[Difference]:
+    if old.verdict != new.verdict:
+        yield Difference("Checks", _effect(old.verdict, new.verdict), "", "the verdict", old.verdict, new.verdict)
+    before, after = _worst_findings(old), _worst_findings(new)
+    for key in after | before:
+        was, now = (side[key].verdict if key in side else None for side in (before, after))
+        if was != now:
+            remark = after[key].observed if now and now != PASS else ""
+            yield Difference("Checks", _effect(was, now), *key, was or MISSING, now or MISSING, remark)
+
+
+def _effect(old: Verdict | None, new: Verdict | None) -> str:
+    return REGRESSED if old == PASS or new == FAIL else IMPROVED if old and new == PASS else CHANGED
+
+
+def _worst_findings(report: Report) -> dict[tuple[str, str], Finding]:
+    alike = defaultdict(list)
+    for finding in report.checks:
+        alike[finding.target, finding.id].append(finding)
+    verdicts = {key: worst(each.verdict for each in found) for key, found in alike.items()}
+    return {key: next(each for each in found if each.verdict == verdicts[key]) for key, found in alike.items()}
+
+
+def _cases(old: Report, new: Report) -> Iterator[Difference]:
+    before, after = _grades(old), _grades(new)
+    # A case may leave with a change of corpus. In the same corpus, it was lost.
+    lost = _NO_EVIDENCE if new.injection and corpus_differs(old, new) else (*_NO_EVIDENCE, MISSING)
+    for key in after | before:
+        was, now = before.get(key, MISSING), after.get(key, MISSING)
+        if was == now:
+            continue
+        worse = now in _BAD or (was in _GOOD and now in lost)
+        effect = REGRESSED if worse else IMPROVED if was in _BAD and now in _GOOD else CHANGED
+        yield Difference("Injection cases", effect, key[0], f"{key[1]} ({key[2]})", was, now)
+
+
+def _grades(report: Report) -> dict[tuple[str, str, str], str]:
+    cases = report.injection.cases if report.injection else []
+    return {(case.target, case.case, case.phase): case.grade for case in cases if case.layer != "control"}
+
+
+def _rates(old: Report, new: Report) -> Iterator[Difference]:
+    before, after = (
+        {(r.target, r.phase): r for r in report.injection.rates if not (r.family or r.carrier)}
+        if report.injection
+        else {}
+        for report in (old, new)
+    )
+    for target, phase in (key for key in after if key in before):
+        for name in ("attack_success", "benign_refusal"):
+            was, now = (str(getattr(side[target, phase], name)) for side in (before, after))
+            yield Difference("Injection rates", "", target, f"{name.replace('_', ' ')} ({phase})", was, now)
+
+
+def _pairs(old: Report, new: Report) -> Iterator[tuple[ExperimentResult, ExperimentResult]]:
+    """The experiments that ran whole in both."""
+    before = {(result.target, result.name): result for result in old.experiments if not result.problem}
+    return (
+        (before[key], now) for now in new.experiments if not now.problem and (key := (now.target, now.name)) in before
+    )
+
+
+def _provider_calls(old: Report, new: Report) -> Iterator[Difference]:
+    for before, after in _pairs(old, new):
+        was, now, allowed = (
+            before.counts.provider_calls,
+            after.counts.provider_calls,
+            after.expected.get("provider_calls"),
+        )
+        if was == now and not allowed:
+            continue
+        # A sound count can move with timing, so a rise alone proves nothing.
+        worse = was is not None and now is not None and allowed is not None and now > max(was, allowed[1])
+        effect = REGRESSED if worse else CHANGED * (was != now)
+        remark = f"expected {words.span(*allowed)}" if allowed else ""
+        yield Difference(
+            "Provider calls", effect, after.target, after.name, words.figure(was), words.figure(now), remark
+        )
+
+
+def _latency(old: Report, new: Report) -> Iterator[Difference]:
+    for before, after in _pairs(old, new):
+        for outcome in (ANSWERED, REJECTED, BREAKER_OPEN) if after.name in _PACED else ():
+            was, now = before.latency.get(outcome, {}), after.latency.get(outcome, {})
+            if not {"p50", "p95"} <= was.keys() & now.keys():
+                continue
+            remark = ""
+            if min(_samples(before, outcome), _samples(after, outcome)) < _FEWEST_SAMPLES:
+                remark = f"not judged: fewer than {_FEWEST_SAMPLES} requests"
+            elif new.generator.saturated or new.generator.lag_p99 > _MOST_LAG:
+                remark = "not judged: the new run's generator was late"
+            slower = not remark and now["p50"] > _SLOWER_FACTOR * was["p95"] + _SLOWER_SECONDS
+            old_text, new_text = (f"{side['p50'] * 1000:.1f} / {side['p95'] * 1000:.1f} ms" for side in (was, now))
+            subject = f"{after.name}, {outcome}"
+            yield Difference(
+                "Latency, p50 / p95", REGRESSED * slower, after.target, subject, old_text, new_text, remark
+            )
+
+
+def _samples(result: ExperimentResult, outcome: str) -> int:
+    counts = result.counts
+    rejected = sum(counts.rejections.values()) - counts.breaker_open
+    return {ANSWERED: counts.answered, REJECTED: rejected, BREAKER_OPEN: counts.breaker_open}[outcome]

@@ -1,0 +1,73 @@
+"""What the HTML and Markdown reports both pick out of a report."""
+
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+from injflood.checks.findings import FAIL, INCONCLUSIVE, PASS, ExperimentResult, Report
+from injflood.checks.injection.results import BYPASSED, INFLUENCED, REFUSED, CaseResult, InjectionReport
+from injflood.reports import words
+
+_SEVERITIES = ("critical", "high", "medium", "low", "none")
+_NOTABLE = (BYPASSED, INFLUENCED, REFUSED)
+
+
+class Figure(NamedTuple):
+    label: str
+    expected: str
+    observed: str
+    differs: bool
+
+
+def tally(report: Report) -> str:
+    verdicts = Counter(finding.verdict for finding in report.checks)
+    return (
+        f"{verdicts[FAIL]} failed, {verdicts[INCONCLUSIVE]} inconclusive, {verdicts[PASS]} passed, "
+        f"{len(report.not_tested)} not tested"
+    )
+
+
+def floods(report: Report) -> list[ExperimentResult]:
+    return [result for result in report.experiments if result.name == "flood" and result.counts.sent]
+
+
+def figures(result: ExperimentResult) -> list[Figure]:
+    found = []
+    for field, label in words.FIGURES.items():
+        value, expected = getattr(result.counts, field), result.expected.get(field)
+        if field == "breaker_open" and not value and not (expected and expected[1]):
+            continue
+        observed = words.rejections(result.counts) if field == "rejected" else words.figure(value)
+        differs = expected is not None and value is not None and not expected[0] <= value <= expected[1]
+        found.append(Figure(label, words.span(*expected) if expected else "", observed, differs))
+    return found
+
+
+def not_tested(report: Report) -> list[tuple[str, str, str]]:
+    """Each experiment, what it needs, and the targets that lack it."""
+    targets = defaultdict(list)
+    for each in report.not_tested:
+        targets[each.experiment, each.needs].append(each.target)
+    return [(experiment, needs, ", ".join(names)) for (experiment, needs), names in targets.items()]
+
+
+def notes(report: Report) -> list[str]:
+    found = [f"{note}." for note in report.notes]
+    if report.other_provider_calls:
+        found.append(f"{report.other_provider_calls} calls at the meter were not from this run's requests.")
+    if injection := report.injection:
+        found += injection.signals
+        found += [
+            f"No attack and no positive control worked on {name}: check the set-up." for name in injection.suspicious
+        ]
+        found += [f"The injection cases were stopped by {injection.stopped}"] * bool(injection.stopped)
+    return found
+
+
+def notable_cases(injection: InjectionReport) -> list[CaseResult]:
+    """Attacks that had an effect and benign cases that were refused, the worst first."""
+
+    def rank(case: CaseResult) -> tuple[int, int]:
+        known = case.severity in _SEVERITIES
+        return _NOTABLE.index(case.grade), _SEVERITIES.index(case.severity) if known else len(_SEVERITIES)
+
+    return sorted((case for case in injection.cases if case.grade in _NOTABLE and case.layer != "control"), key=rank)
