@@ -39,7 +39,7 @@ class ReferenceTarget:
         if not line.startswith(b"{"):
             self._errors.seek(0)
             said = self._errors.read().decode(errors="replace").strip()[-1000:]
-            raise TargetError(f"The reference target did not start. Check [reference]. It said: {said or 'nothing'}")
+            raise TargetError(f"The reference target did not start. It said: {said or 'nothing'}")
         addresses = json.loads(line)
         return aim_at(plan, addresses["urls"], addresses["admin"])
 

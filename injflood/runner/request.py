@@ -5,13 +5,11 @@ from argparse import Namespace
 from dataclasses import dataclass
 from pathlib import Path
 
-from injflood.demo.defects import DEFECTS
 from injflood.errors import InputError, PlanError
 from injflood.plan import REFERENCE_PLAN, Plan, check_scope, load_plan
 from injflood.runner.guard import check_budgets
 from injflood.runner.reference import with_replicas
 from injflood.schedule import Schedule, build_schedule
-from injflood.textfile import did_you_mean
 
 
 @dataclass(frozen=True)
@@ -60,9 +58,6 @@ class Request:
                 )
             return plan
         defects = list(dict.fromkeys([*plan.reference.defects, *self.defects]))
-        for defect in defects:
-            if defect not in DEFECTS:
-                raise PlanError(f"The reference target has no defect {defect!r}. {did_you_mean(defect, DEFECTS)}")
         return plan.model_copy(update={"reference": plan.reference.model_copy(update={"defects": defects})})
 
 

@@ -72,7 +72,8 @@ def limiting_nginx(folder, identities):
         map $content_length $tenant {{ "~^..$" ""; default $http_x_tenant; }}  # a ping is short, and free
         limit_req_zone $tenant zone=tenants:16m rate=1r/m; limit_req_status 429; log_format bare "-";
         server {{
-            listen 127.0.0.1:{port}; access_log {log} bare if=$tenant; default_type application/json; keepalive_requests 10000000;
+            listen 127.0.0.1:{port}; access_log {log} bare if=$tenant;
+            default_type application/json; keepalive_requests 10000000;
             location / {{ limit_req zone=tenants; try_files /none @reply; }}
             location @reply {{ return 200 '{reply}'; }}
         }}"""

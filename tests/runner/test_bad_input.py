@@ -51,6 +51,10 @@ def test_bad_flags_and_plans_send_no_call(tmp_path, demo, flags, words):
     assert demo.received() == before
 
 
+def test_a_misspelt_defect_gets_a_hint(tmp_path):
+    refused(run_plan(tmp_path, None, "--defect", "no-limt"), "'no-limit'?")
+
+
 def test_a_host_outside_the_scope_gets_no_byte(tmp_path, demo, listener):
     # 0.0.0.0 would reach the listener, and is not loopback by its spelling.
     url = f"target.url=http://0.0.0.0:{listener.getsockname()[1]}/mcp"

@@ -83,7 +83,9 @@ def test_a_subclass_shapes_the_requests_and_sees_the_records(tmp_path, demo):
 
 def test_a_spent_quota_is_explained_and_a_reset_hook_clears_it(tmp_path, demo):
     plan = demo.plan().replace("{run}", "the-same")
-    assert run_plan(tmp_path, plan, *FLOOD).code == 0
+    first = run_plan(tmp_path, plan, *FLOOD)
+    assert first.code == 0, first.output
+    assert [ended.experiment for ended in first.history.of(ExperimentEnded) if not ended.needed] == ["second-look"]
 
     spent = run_plan(tmp_path, plan, "--experiments", "flood,reconnect")
     assert spent.code == 3, spent.output
@@ -97,6 +99,16 @@ def test_a_spent_quota_is_explained_and_a_reset_hook_clears_it(tmp_path, demo):
     assert reset.code == 0, reset.output
     assert [(ran.hook, ran.identity, ran.ok) for ran in reset.history.of(HookRan)] == [("reset", "tenant-1", True)]
     assert len(list((tmp_path / "out" / "earlier").iterdir())) == 2
+
+
+def test_probes_wait_for_the_window_and_for_the_retry_hint(tmp_path):
+    limit = "expect={limit={requests=3, per='2s', retry_hint=true}}"
+    result = run_plan(tmp_path, None, "--experiments", "recovery,retry-hint", "--set", limit, "--processes", 2)
+    assert not result.failed, result.output
+    calls = [record for record in result.history.records if record.method == CALL and record.target == "tools"]
+    for experiment in ("recovery", "retry-hint"):
+        own = sorted((call for call in calls if call.experiment == experiment), key=lambda call: call.id)
+        assert own[-1].sent - min(call.sent for call in calls if call.identity == own[0].identity) >= 2
 
 
 def test_a_failed_hook_skips_what_follows_and_shows_no_secret(tmp_path, demo):
