@@ -194,8 +194,9 @@ class BreakerChecks:
         if early.verdict == FAIL or not self._confirmed("cooldown") or not late:
             return early if early.verdict != PASS else claim.undecided("no probe was sent after the cooldown")
         waited = min(map(view.earliest, late)) - max(map(view.latest, trip))
-        settled = all(call.outcome == ANSWERED or view.is_refused(call) for call in trip)
-        if waited > cooldown and settled and all(map(self._by_breaker, late)):
+        # An earlier probe that got through could have opened it anew.
+        refused = all(map(self._by_breaker, view.of("cooldown", "probe") + late))
+        if waited > cooldown and refused and not self._model("cooldown").has_stragglers:
             likely = "the cooldown is longer than declared, or each refusal starts it anew"
             return claim.fails(f"it was still open after {format_duration(waited)}", likely, [trip[-1], *late], 2)
         if early.verdict != PASS:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from injflood.checks.decisions import Decisions, may_be_rejected
+from injflood.checks.decisions import OPEN_ENDED, Decisions, may_be_rejected
 from injflood.checks.view import DONE, View
 from injflood.history import ANSWERED, BREAKER_OPEN, REJECTED, HookRan, Record
 from injflood.plan import Breaker
@@ -31,9 +31,10 @@ class BreakerModel:
         resets = view.resets(identity)
         since = max((hook.end for hook in resets if hook.end <= view.latest(at)), default=-math.inf)
         until = min((hook.start for hook in resets if hook.end > view.latest(at)), default=math.inf)
-        self._records = sorted(
-            (r for r in decisions.records if identity in (None, r.identity) and since <= r.done <= until), key=DONE
-        )
+        own = [record for record in decisions.records if identity in (None, record.identity) and record.done <= until]
+        self._records = sorted((r for r in own if r.done >= since or r.outcome in OPEN_ENDED), key=DONE)
+        self.has_stragglers = any(record.outcome in OPEN_ENDED for record in self._records)
+        """A request that we gave up on can open the breaker at any time."""
         self._copies = {copy.id for group in view.duplicates for copy in group[1:]}
         self._counted = {record.id for record in decisions.rejections}
         self._by_other_control = decisions.by_other_control
@@ -55,7 +56,9 @@ class BreakerModel:
 
     def found_closed(self, record: Record) -> bool:
         """A replay shows nothing, since the store may stand ahead of the breaker."""
-        if record.id in self._copies or not record.id or record.id in self._view.replayed_from:
+        if record.id in self._copies or record.id in self._view.replayed_from:
+            return False
+        if not record.id or record.outcome in OPEN_ENDED:
             return False
         told_apart = self._view.plan.refusal.tells_breaker_apart
         by_limiter = told_apart and record.outcome == REJECTED and record.experiment != "outage"

@@ -20,7 +20,8 @@ Op = tuple[float, float, int, int]
 # Their rejections are the point of another check, which judges them.
 _JUDGED_ELSEWHERE = {"concurrency", "cancel", "budget", "outage", "breaker-restart", "breaker-neighbour"}
 _LISTINGS = ("tools/list", "server/discover")
-_OPEN_ENDED = (UNKNOWN, CANCELLED)
+OPEN_ENDED = (UNKNOWN, CANCELLED)
+"""We gave up on these, and the target may have decided on them at any later time."""
 
 
 def policy_of(limit: Limit) -> limiters.Policy:
@@ -76,7 +77,7 @@ class Decisions:
                 for other in (view.calls if limit.counts == "calls" else self.records)
                 if other is not record
                 and (limit.is_shared or other.identity == record.identity)
-                and other.done >= cleared
+                and (other.done >= cleared or other.outcome in OPEN_ENDED)
                 and other.id not in view.replayed_from
                 and (limit.rejections_charged or not view.is_refused(other))
             ]
@@ -94,7 +95,12 @@ class Decisions:
         resets = self.view.resets(None if shared else record.identity)
         cleared = max((hook.start for hook in resets if hook.end <= record.sent), default=-math.inf)
         count = bisect_right(starts, self.view.latest(record)) - bisect_left(starts, cleared)
+        count += sum(sent < cleared for sent in self._given_up) if resets else 0
         return count - may_be_rejected(record) >= breaker.after
+
+    @cached_property
+    def _given_up(self) -> list[float]:
+        return [record.sent for record in self.records if record.outcome in OPEN_ENDED]
 
     @cached_property
     def _possible_rejections(self) -> dict[str, list[float]]:
@@ -107,8 +113,7 @@ class Decisions:
 
     def _op(self, index: int, record: Record, kind: int) -> Op:
         slack = self._slack.get(record.worker, self._tick)
-        # A request that we gave up on may still be waiting in the target's queue.
-        return record.sent - slack, math.inf if record.outcome in _OPEN_ENDED else record.done + slack, kind, index
+        return record.sent - slack, math.inf if record.outcome in OPEN_ENDED else record.done + slack, kind, index
 
     def _read_calls(self) -> None:
         view, add = self.view, self.calls.append
@@ -212,7 +217,7 @@ class Decisions:
         return places
 
     def _place_freed(self, record: Record) -> float:
-        if record.outcome not in _OPEN_ENDED:
+        if record.outcome not in OPEN_ENDED:
             return self.view.latest(record)
         calls = self.view.provider_calls.get(record.id)
         return max(self.view.latest(record), calls[-1].end) if calls else math.inf

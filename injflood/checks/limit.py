@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 from injflood.checks.findings import Finding
 from injflood.checks.protocol import faulty_requests
@@ -38,7 +39,8 @@ def check_limits(view: View, quotas: Quotas) -> Iterator[Finding]:
     aspects = [aspect for aspect in _aspects(view, limit, quotas.reading) if aspect.experiment in view.problems]
     breaches = [breach for breach in quotas.breaches if not breach.doubt]
     cause = next((aspect for aspect in aspects if _explains(aspect, breaches, quotas)), None)
-    owners = {id(breach): cause or _owner(view, breach, aspects, breaches) for breach in breaches}
+    suspects = [] if _is_miscounted(quotas, limit, breaches) else aspects
+    owners = {id(breach): cause or _owner(view, breach, suspects, breaches) for breach in breaches}
 
     for kind in ("too-many", "too-few"):
         unowned = [breach for breach in breaches if breach.kind == kind and not owners[id(breach)]]
@@ -142,9 +144,20 @@ def _explains(aspect: Aspect, breaches: list[Breach], quotas: Quotas) -> bool:
     return bool(shown and aspect.rival and quotas.fits(aspect.rival))
 
 
+def _is_miscounted(quotas: Quotas, limit: Limit, breaches: list[Breach]) -> bool:
+    """Whether the count is wrong even one request at a time, or wrong by one throughout. Nothing finer shows then."""
+    if any(breach.experiment == "boundary" for breach in breaches):
+        return True
+    return len(breaches) > 1 and any(
+        quotas.fits(
+            quotas.reading.changed(limit, requests=limit.requests + error, burst=limit.burst and limit.burst + error)
+        )
+        for error in (1, -1)
+        if min(limit.requests, limit.capacity) + error > 0
+    )
+
+
 def _owner(view: View, breach: Breach, aspects: list[Aspect], breaches: list[Breach]) -> Aspect | None:
-    if any(other.experiment == "boundary" for other in breaches):
-        return None  # the count is wrong even one request at a time, so nothing finer can be told
     steps = {record.step for record in breach.proof if record.experiment == breach.experiment}
     for aspect in aspects:
         if aspect.experiment == breach.experiment and breach.kind in aspect.kinds and steps & set(aspect.steps):
@@ -230,12 +243,26 @@ def _unbroken(view: View, quotas: Quotas, aspect: Aspect, claim: Claim, limit: L
             return claim.undecided("the host kept its connection or session", "make the trigger connect anew")
         shown = bool(aspect.rival and quotas.rules_out(aspect.rival, *judged)) or _set_up_refused(view, aspect)
     elif aspect.rival:
-        shown = quotas.rules_out(aspect.rival, *judged)
+        shown = quotas.rules_out(aspect.rival, *judged) or _served_between_rejections(view, aspect, limit)
     else:
         shown = bool(refused or _set_up_refused(view, aspect)) and _recovered(view.of(aspect.experiment), aspect, limit)
     if not shown:
         return claim.undecided("a broken target could have given the same replies", _why_no_pressure(view))
     return claim.holds(aspect.holds)
+
+
+def _served_between_rejections(view: View, aspect: Aspect, limit: Limit) -> bool:
+    """One shared fixed window would have had to end after the first rejection and fill up again before the second."""
+    if limit.algorithm != "fixed-window" or (limit.is_shared and aspect.id == "limit.neighbour"):
+        return False
+    steps = [list(calls) for _, calls in groupby(view.of(aspect.experiment), lambda call: call.step)]
+    return any(
+        between[0].step == aspect.experiment
+        and all(call.outcome == ANSWERED for call in between)
+        and len(between) < limit.capacity
+        and all(map(view.is_refused, [before[-1], *after]))
+        for before, between, after in zip(steps, steps[1:], steps[2:], strict=False)
+    )
 
 
 def _set_up_refused(view: View, aspect: Aspect) -> bool:

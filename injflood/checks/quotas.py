@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from injflood.checks import limiters
-from injflood.checks.decisions import Decisions, Op, policy_of
+from injflood.checks.decisions import OPEN_ENDED, Decisions, Op, policy_of
 from injflood.checks.limiters import ADMITTED, MAYBE, REJECTED, Policy, Violation
 from injflood.history import Record
 from injflood.plan import Limit
@@ -172,12 +172,13 @@ class Quotas:
                     yield Stretch(limit, self._charge_replays(limit, stretch), surely_new)
 
     def _cut(self, ops: list[Op], cuts: list[float]) -> Iterator[list[Op]]:
+        """A request that we gave up on may have been decided on either side of a cut."""
         start, lingering = 0, list[Op]()
         for cut in cuts:
-            # By the middle of the request, since its ends are widened.
             end = bisect_left(ops, cut, start, key=lambda op: (op[0] + self._records[op[3]].done) / 2)
-            yield lingering + ops[start:end]
-            lingering += [(cut, op[1], MAYBE, op[3]) for op in ops[start:end] if op[1] == math.inf]
+            either = {op[3] for op in ops[start:end] if op[1] > cut and self._records[op[3]].outcome in OPEN_ENDED}
+            yield lingering + _as_maybe(ops[start:end], either)
+            lingering += [(cut, op[1], MAYBE, op[3]) for op in ops[start:end] if op[3] in either]
             start = end
         yield lingering + ops[start:] if cuts else ops
 

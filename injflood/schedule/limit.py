@@ -57,7 +57,8 @@ def drafts(plan: Plan, target: Target) -> Iterator[Draft]:
     )
     if not by_session:
         yield Draft("spread", _spread)
-    if limit.algorithm == "sliding-log" and limit.requests > 1 + limit.overshoot:
+    # Elsewhere a fixed window gives much the same replies, and the sustained load shows the difference.
+    if limit.algorithm == "sliding-log" and limit.requests > 1 and not (limit.overshoot or limit.rejections_charged):
         yield Draft("window-edge", _window_edge)
     yield Draft("sustain", _sustain)
     yield Draft(
@@ -115,8 +116,8 @@ def _send_reconnected(write: Writer) -> Iterator[Step]:
 
 
 def _neighbour_share(limit: Limit) -> int:
-    # More than a bucket can refill, and less than would fill a new window.
-    return max(1, limit.capacity // 2) if limit.algorithm != "token-bucket" else limit.capacity
+    # More than can be refilled meanwhile, and less than would fill a new window.
+    return limit.capacity if limit.algorithm in ("token-bucket", "sliding-counter") else max(1, limit.capacity // 2)
 
 
 def _neighbour(write: Writer) -> Iterator[Step]:
