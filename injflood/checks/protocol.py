@@ -56,7 +56,7 @@ def notes_on_replies(view: View) -> Iterator[str]:
         note = f"{view.target.name}: {plural(count, 'request')} ended as {outcome} {code}" + f" ({detail!r})" * bool(
             detail
         )
-        line = refusal_line(code, detail) if outcome == ERROR else ""
+        line = refusal_line(code) if outcome == ERROR else ""
         yield f"{note}. If that is how the target refuses, add {line} under [refusal]" if line else note
     if silent := sum(call.outcome == SILENT for call in view.calls):
         yield (
@@ -65,13 +65,13 @@ def notes_on_replies(view: View) -> Iterator[str]:
         )
 
 
-def refusal_line(code: str, detail: str) -> str:
+def refusal_line(code: str) -> str:
     """The plan line that would match an error."""
-    if code.lstrip("-").isdigit():
+    if code.lstrip("-").isdecimal():
         return f"codes = [{code}]"
     if code.startswith(("http-4", "http-5")):
         return f"statuses = [{code.removeprefix('http-')}]"
-    return 'messages = ["part of its text"]' if code == "is-error" and detail else ""
+    return 'messages = ["some words of that message"]' if code == "is-error" else ""
 
 
 def measure_generator(history: History, views: list[View]) -> Generator:

@@ -15,9 +15,11 @@ def render_schedule(plan: Plan, schedule: Schedule) -> str:
     # A target with no working control passes every request on, and retries those that the meter fails.
     failing = sum(send.count for each in schedule.experiments for send in each.sends if send.provider_status != 200)
     attempts = plan.expect.retries.attempts if plan.expect.retries else 1
+    extra = schedule.extra_duration
     lines += [
         "",
         f"Duration: about {format_duration(round(schedule.duration) or 1)}. Requests: at most {schedule.requests}.",
+        *[f"A second look, if needed, takes {format_duration(round(extra))} more."] * bool(extra),
         f"Provider calls: at most {schedule.requests + failing * (attempts - 1)}, if no control works"
         + (f", and any further retries of the {failing} that the meter fails on purpose." if failing else "."),
         "Nothing was sent.",

@@ -1,5 +1,6 @@
 """What the opening requests say about a target, before any flood."""
 
+from injflood.checks.protocol import refusal_line
 from injflood.history import BREAKER_OPEN, ERROR, UNSENT, Record
 from injflood.plan import Plan, format_duration
 
@@ -16,24 +17,16 @@ def why_unusable(record: Record) -> str:
     problem = f"The first call to the target {record.target} got an error ({said})."
     if record.code in ("http-401", "http-403"):
         return f"{problem} Check the headers of the identity {record.identity}."
-    line = _refusal_line(record.code)
+    line = refusal_line(record.code)
     matching = f" If that is how it refuses a request over its limit, add to [refusal]: {line}" if line else ""
     return f"{problem} Check [target].{matching}"
-
-
-def _refusal_line(code: str) -> str:
-    if code == "is-error":
-        return 'messages = ["some words of that message"]'
-    if code.startswith(("http-4", "http-5")):
-        return f"statuses = [{code.removeprefix('http-')}]"
-    return f"codes = [{code}]" if code.lstrip("-").isdecimal() else ""
 
 
 def why_spent(plan: Plan, record: Record) -> str:
     """For an experiment whose first request was refused."""
     expect = plan.expect
     cooldown = expect.breaker.cooldown if expect.breaker else 0.0
-    refill = max([limit.memory for limit in expect.limit] + [expect.budget.per if expect.budget else 0.0])
+    refill = expect.memory
     if record.outcome == BREAKER_OPEN:
         state, wait = "its breaker is already open", max(cooldown, refill)
     elif expect.breaker and not plan.refusal.tells_breaker_apart:

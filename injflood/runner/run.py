@@ -129,10 +129,12 @@ class Run:
         for event in opening:
             self._ledger.event(event)
         count = len(schedule.experiments)
+        extra = schedule.extra_duration
+        more = f" ({rough_duration(extra)} more if the first window needs a second look)" if extra else ""
         self._console.say(
             f"injflood run {self.id}: {count} experiment{'s' * (count != 1)} on "
             f"{', '.join(target.name for target in plan.targets)}, up to {schedule.requests:,} requests, "
-            f"about {rough_duration(schedule.duration)}. Metrics: {self._exporter.url}"
+            f"about {rough_duration(schedule.duration)}{more}. Metrics: {self._exporter.url}"
         )
         self.metrics.show_checks(judge(plan, History(events=opening)).checks)
 

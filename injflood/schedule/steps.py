@@ -134,5 +134,11 @@ class Schedule:
         return max((e.start + e.duration for e in self.experiments if not e.only_if_short), default=0.0)
 
     @property
+    def extra_duration(self) -> float:
+        """How much longer it takes if those do run."""
+        waits = (sum(s.seconds for s in e.steps if isinstance(s, Wait)) for e in self.experiments if e.only_if_short)
+        return max(waits, default=0.0)
+
+    @property
     def requests(self) -> int:
         return sum(experiment.requests for experiment in self.experiments)
