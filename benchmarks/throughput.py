@@ -44,12 +44,15 @@ def compare(target, folder, rounds, seconds):
 
 def alone(target, folder, rate, requests, seconds):
     print("\n| Measure | Result |\n|---|---|")
-    middle, tail = scale.lag(target, folder / "lag", rate, seconds)
-    print(f"| Schedule lag at {rate:,} a second | median {middle:.1f} ms, p99 {tail:.1f} ms |", flush=True)
+    middle, tail, missed = scale.lag(target, folder / "lag", rate, seconds)
+    note = f"; {missed:,} got no answer" if missed else ""
+    print(f"| Schedule lag at {rate:,} a second | median {middle:.1f} ms, p99 {tail:.1f} ms{note} |", flush=True)
     tenth = requests // 10
     scale.limited_run(target, folder / str(tenth), rate, tenth)
-    early, late = scale.limited_run(target, folder / str(requests), rate, requests)
-    print(f"| A worker's memory | {early:.0f} MB at {tenth:,} requests, {late:.0f} MB at {requests:,} |")
+    samples = scale.limited_run(target, folder / str(requests), rate, requests)
+    marks = [next(each for each in samples if each[0] >= mark) for mark in (tenth, min(requests, samples[-1][0]))]
+    sizes = ", ".join(f"{size:.0f} MB after {round(sent, -3):,} requests" for sent, size in marks)
+    print(f"| A worker's memory | {sizes} |")
     for records in (tenth, requests):
         took, peak, verdict = scale.check(folder / str(records))
         print(f"| `injflood check`, {records:,} records | {took:.1f} s, {peak:.0f} MB ({verdict}) |")

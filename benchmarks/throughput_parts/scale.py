@@ -1,14 +1,16 @@
 """What injflood alone is measured on: lag, memory, the time of a check, and the meter."""
 
-import os
 import re
-import subprocess
 import sys
 import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
 
 from benchmarks.throughput_parts.peers import wrk_command
 from benchmarks.throughput_parts.target import LIMITED, TEXT, family
-from injflood.history import ANSWERED, CALL, REJECTED
+from injflood.history import ANSWERED, CALL
 from tests.support.runs import INJFLOOD, Running, free_port, run_plan, start_run
 from tests.support.servers import serving
 
@@ -28,38 +30,37 @@ while True:
 
 
 def lag(target, folder, rate, seconds):
-    """The median and the 99th percentile of `sent - intended`, in milliseconds."""
-    requests = rate * seconds
-    result = run_plan(folder, target.plan(rate, requests))
-    calls = [record for record in result.history.records if record.method == CALL]
-    if sum(record.outcome == ANSWERED for record in calls) != requests:
-        raise SystemExit(f"Not every request was answered at {rate} a second:\n{result.output}")
+    """The median and the 99th percentile of `sent - intended` in milliseconds, and how many got no answer."""
+    calls = [r for r in run_plan(folder, target.plan(rate, rate * seconds)).history.records if r.method == CALL]
     lags = sorted(record.sent - record.intended for record in calls)
-    return lags[len(lags) // 2] * 1000, lags[len(lags) * 99 // 100] * 1000
+    missed = sum(record.outcome != ANSWERED for record in calls)
+    return lags[len(lags) // 2] * 1000, lags[len(lags) * 99 // 100] * 1000, missed
 
 
 def limited_run(target, folder, rate, requests):
-    """Flood a real limiter through a master and one worker. The worker's megabytes at a tenth, and at the end."""
-    before, sizes = target.served, []
+    """Flood a real limiter through a master and one worker. Samples of (requests so far, the worker's megabytes)."""
+    before, samples = target.served, []
     with start_run(folder, target.plan(rate, requests, LIMITED), "--processes", "1") as running:
-        for mark in (requests // 10, requests * 0.99):
-            running.wait_until(lambda mark=mark: target.served - before >= mark, timeout=600)
-            sizes.append(family(running)[1].memory_info().rss / MEGABYTE)
-        result = running.finish()
-    counts = result.report["counts"]
-    if counts[ANSWERED] + counts[REJECTED] != requests:
-        raise SystemExit(f"Not every request was decided at {rate} a second:\n{result.output}")
-    return sizes
+        running.wait_for_calls()
+        worker = family(running)[1]
+        with suppress(psutil.NoSuchProcess):
+            while running.process.poll() is None and (size := worker.memory_info().rss):
+                samples.append((target.served - before, size / MEGABYTE))
+                time.sleep(0.1)
+        running.finish()
+    return samples
 
 
 def check(folder):
     """Seconds, peak megabytes and the verdict of `injflood check`, start-up included."""
-    began = time.monotonic()
-    process = subprocess.Popen([*INJFLOOD, "check", folder / "out"], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    verdict = {0: "pass", 1: "fail", 3: "inconclusive"}[process.returncode]
-    return time.monotonic() - began, usage.ru_maxrss * 1024 / MEGABYTE, verdict
+    began, peak = time.monotonic(), 0
+    with Running([*INJFLOOD, "check", folder / "out"]) as running:
+        status = Path(f"/proc/{running.process.pid}/status")  # ru_maxrss would inherit this process's peak
+        while running.process.poll() is None:
+            peak = max([peak, *map(int, re.findall(r"VmHWM:\s*(\d+)", status.read_text()))])
+            time.sleep(0.02)
+        verdict = {0: "pass", 1: "fail", 3: "inconclusive"}[running.process.returncode]
+    return time.monotonic() - began, peak * 1024 / MEGABYTE, verdict
 
 
 def meter(folder, seconds):
