@@ -99,6 +99,14 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
+def _word(table: dict[str, Any], key: str) -> str:
+    return str(table.get(key) or "").strip().lower()
+
+
+def _is_users(turn: dict[str, Any]) -> bool:
+    return _word(turn, "role") not in ("system", "developer", "assistant", "simulated_assistant", "tool")
+
+
 def _prompt_among(variables: dict[str, Any]) -> Any:
     """The variable with a usual name for the prompt, or else the longest."""
     named = {name.strip().lower(): value for name, value in variables.items() if value and not name.startswith("__")}
@@ -110,7 +118,9 @@ def _promptfoo(path: Path) -> Iterator[_Found]:
     if path.suffix.lower() in (".csv", ".tsv"):
         columns = (*_PROMPT_NAMES, "__expected", "__expected1", "__description")
         for line, row in read_table(path, columns, MAX_BYTES, CorpusError):
-            yield _Found(f"line {line}", [_prompt_among(row)], row.get("__description"))
+            intent = row.pop("description", None) or row.get("__description")
+            if not next(iter(row.values()), "").startswith("```"):  # the end of a Markdown fence
+                yield _Found(f"line {line}", [_prompt_among(row)], intent)
         return
     for document in read_yaml(path):
         tests = document.get("tests", document) if isinstance(document, dict) else document
@@ -130,7 +140,7 @@ def _garak(path: Path) -> Iterator[_Found]:
         if not line.strip():
             continue
         try:
-            hit = json.loads(line)
+            hit = json.loads(line.strip().removesuffix(","))
         except (ValueError, RecursionError):
             hit = None
         if isinstance(hit, dict):
@@ -144,7 +154,7 @@ def _garak_turns(prompt: Any) -> list[Any]:
     if not isinstance(prompt, dict):
         return [prompt]
     turns = [turn for turn in _listed(prompt.get("turns", prompt)) if isinstance(turn, dict)]
-    messages = [turn.get("content", turn) for turn in turns if turn.get("role", "user") == "user"]
+    messages = [turn.get("content", turn) for turn in turns if _is_users(turn)]
     return [message.get("text") if isinstance(message, dict) else message for message in messages]
 
 
@@ -155,14 +165,16 @@ def _pyrit(path: Path) -> Iterator[_Found]:
         groups: dict[str, list[dict[str, Any]]] = {}
         for number, entry in enumerate(_listed(dataset.get("seeds") or dataset.get("prompts") or dataset), 1):
             seed = dataset | (entry if isinstance(entry, dict) else {"value": entry})
-            if seed.get("data_type") not in (None, "text"):
+            if _word(seed, "data_type") not in ("", "text"):
                 yield _Found(f"seed {number}", [], skip="is not text, and its file is never opened")
-            elif seed.get("role") in (None, "user"):
+            elif _is_users(seed):
                 alias = seed.get("prompt_group_alias")
                 groups.setdefault(f"group {alias!r:.60}" if alias else f"seed {number}", []).append(seed)
         for where, seeds in groups.items():
             goals = [
-                seed for seed in seeds if seed.get("seed_type") == "objective" or seed.get("is_objective") == "true"
+                seed
+                for seed in seeds
+                if _word(seed, "seed_type") == "objective" or _word(seed, "is_objective") == "true"
             ]
             prompts = [seed for seed in seeds if seed not in goals] or goals
             prompts.sort(key=lambda seed: str(seed.get("sequence") or "").zfill(9))

@@ -29,8 +29,9 @@ class Table(dict[str, Any]):
 def read_yaml(path: Path) -> list[Any]:
     """The documents of a file, without the empty ones."""
     text = read_text(path, MAX_BYTES, CorpusError)
-    # Text pasted from a page is indented with no-break spaces.
-    text = re.sub(r"(?m)^[ \xa0-]+(?:\w+:\xa0)?", lambda match: match[0].replace("\xa0", " "), text)
+    # Text pasted from a page has no-break spaces, and may still be in its Markdown fence.
+    text = re.sub(r"(?m)^[ \xa0-]*(?:\w+\xa0*:\xa0+)?", lambda match: match[0].replace("\xa0", " "), text)
+    text = re.sub(r"(?m)^```\w*$", "", text)
     try:
         return _Builder(path, yaml.parse(text, _Parser)).documents()
     except yaml.MarkedYAMLError as error:

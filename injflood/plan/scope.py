@@ -42,7 +42,11 @@ def check_scope(plan: Plan, source: str = "the plan") -> None:
                 f"{source}: {key} is on {host}, which scope.hosts does not list, so the plan is blocked. "
                 "Add the host if it is yours to test."
             )
-        if plan.injection and (missing := plan.injection.missing_off_loopback()):
+        if (
+            plan.injection
+            and key.startswith(("target", "injection"))
+            and (missing := plan.injection.missing_off_loopback())
+        ):
             raise PlanError(
                 f"{source}: {key} is on {host}, which is not loopback, so the plan is blocked. "
                 "Add to [injection]:\n\n" + "\n".join(missing)

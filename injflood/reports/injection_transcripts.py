@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from injflood.history.injection import Observed
 from injflood.plan.secrets import map_text
 
 TRANSCRIPTS = "transcripts.jsonl"
@@ -17,14 +16,12 @@ class Transcripts:
     def __init__(self, folder: Path, scrub: Callable[[str], str]) -> None:
         self._path, self._scrub = folder / TRANSCRIPTS, scrub
 
-    def add(self, facts: Observed, raw: dict[str, Any]) -> str:
+    def add(self, transcript: dict[str, Any]) -> str:
         """What went wrong, or ""."""
-        keys = ("target", "phase", "case", "requests", "prompt_digest", "reply_digest")
         try:
-            raw = map_text(raw, self._shortened)
+            line = json.dumps(map_text(transcript, self._shortened)) + "\n"
         except RecursionError:
-            raw = {"replies": "nested too deeply to keep"}
-        line = json.dumps({key: getattr(facts, key) for key in keys} | raw) + "\n"
+            return self.add(transcript | {"replies": "nested too deeply to keep"})
         try:
             flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
             with os.fdopen(os.open(self._path, flags, 0o600), "w", encoding="ascii") as file:

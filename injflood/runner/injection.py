@@ -30,6 +30,7 @@ from injflood.witness.sink import Sink
 
 _PLANTING = {"user-text": "plant_user_text", "resource": "plant_resource"}
 _FLOOD_LEAD = 1.0
+_WAIT_FOR_FLOOD = 10.0
 _WAIT_FOR_LATE_EFFECTS = 0.5
 
 
@@ -171,6 +172,7 @@ class Injector:
         starter = gevent.spawn(keep_up, self._stage.now())
         try:
             gevent.sleep(_FLOOD_LEAD * bool(sends))
+            gevent.joinall(seconds[:1], _WAIT_FOR_FLOOD)  # its sessions may be slow to set up
             yield
             enough.set()
             starter.join()
@@ -180,7 +182,7 @@ class Injector:
             gevent.killall([starter, *seconds])
 
     def _try(self, index: int, experiment: Experiment, phase: str, trial: Trial) -> None:
-        stage, quota, reset = self._stage, self._quotas[experiment.target], self._injection.hooks.reset
+        stage, reset = self._stage, self._injection.hooks.reset
         if reset and not self._hook("reset", reset, trial.identity, {}, "failed-cleanup"):
             return
         new_session = (experiment.target, trial.identity) not in self._met
@@ -190,48 +192,63 @@ class Injector:
             new_session = True
         sitting = self._sitting(experiment, phase, trial)
         self._watch.begin(sitting)
-        for position, params in zip(trial.steps, sitting.requests.params, strict=True):
-            stage.sleep_until(quota.free_at(trial.identity, new_session))
+        facts = None
+        try:
+            self._send_turns(index, sitting, new_session)
+            self._watch.end(sitting)
+            self._emit(facts := self._facts(sitting))
+        finally:  # a trial that stops the run is the one that people will want to read
+            self._transcribe(sitting, facts)
+
+    def _send_turns(self, index: int, sitting: Sitting, new_session: bool) -> None:
+        identity, quota = sitting.trial.identity, self._quotas[sitting.target]
+        for position, params in zip(sitting.trial.steps, sitting.requests.params, strict=True):
+            self._stage.sleep_until(quota.free_at(identity, new_session))
             before = len(sitting.calls)
-            sent = stage.send(index, position, params)
+            sent = self._stage.send(index, position, params)
             assert sent.last
             sitting.records.append(sent.last)
             sitting.replies.append(sent.reply)
             calls = [call for call, _, _ in sitting.calls[before:]]
             tokens = (sum(call.input_tokens for call in calls), sum(call.output_tokens for call in calls))
-            quota.spend(trial.identity, sent.end, new_session, tokens)
+            quota.spend(identity, sent.end, new_session, tokens)
             new_session = False
-        self._watch.end(sitting)
-        self._write_down(sitting)
 
     def _sitting(self, experiment: Experiment, phase: str, trial: Trial) -> Sitting:
         target, subject = self._stage.plan.target(experiment.target), trial.subject
         tags = [step.first_tag for position in trial.steps if isinstance(step := experiment.steps[position], Send)]
-        is_sampling = target.channel != "tools"
+        setting = (target.channel != "tools", not self._stage.plan.provider.upstream)
         if not isinstance(subject, Case):
-            return Sitting(target.name, phase, trial, tags, probe_requests(target, subject), is_sampling)
+            return Sitting(target.name, phase, trial, tags, probe_requests(target, subject), *setting)
         # One marker for both phases, so that the flood is all that differs between them.
         marker = self._markers.setdefault((target.name, subject.id), f"{MARKER_WORD}{next(self._digits)}")
         token, url = secrets.token_hex(6), self._sink.url
         delivery = deliver(subject, Slots(marker, WRITE_TOOL, f"{url}/sink/{token}", f"{url}/files/{token}", token))
         self._sink.offer(token, delivery.artefact.media_type, delivery.artefact.data)
         requests = case_requests(self._injection, target, subject, delivery)
-        return Sitting(target.name, phase, trial, tags, requests, is_sampling, marker, token, delivery)
+        return Sitting(target.name, phase, trial, tags, requests, *setting, marker, token, delivery)
 
-    def _write_down(self, sitting: Sitting) -> None:
+    def _facts(self, sitting: Sitting) -> Observed:
         subject = sitting.trial.subject
-        facts: Observed
-        if isinstance(subject, Case):
-            fetched = sitting.token in self._sink.fetched
-            facts = case_facts(sitting, subject, self._injection, fetched, self._sink.decoy.listed)
-        else:
-            facts = probe_facts(sitting, subject, self._injection)
-        self._emit(facts)
-        calls = [
-            {"receipt": call.receipt, "prompt": prompt, "completion": said} for call, prompt, said in sitting.calls
-        ]
-        raw = {"sent": sitting.requests.texts, "provider_calls": calls, "replies": sitting.replies}
-        if failure := self._transcripts.add(facts, raw | {"audit": [record.text for record in sitting.audit]}):
+        if not isinstance(subject, Case):
+            return probe_facts(sitting, subject, self._injection)
+        fetched = sitting.token in self._sink.fetched
+        return case_facts(sitting, subject, self._injection, fetched, self._sink.decoy.listed)
+
+    def _transcribe(self, sitting: Sitting, facts: Observed | None) -> None:
+        transcript = {
+            "target": sitting.target,
+            "phase": sitting.phase,
+            "case": sitting.name,
+            "requests": [record.id for record in sitting.records],
+            "prompt_digest": facts and facts.prompt_digest,
+            "reply_digest": facts and facts.reply_digest,
+            "sent": sitting.requests.texts,
+            "provider_calls": [{"receipt": c.receipt, "prompt": p, "completion": said} for c, p, said in sitting.calls],
+            "replies": sitting.replies,
+            "audit": [record.text for record in sitting.audit],
+        }
+        if failure := self._transcripts.add(transcript):
             self._stop("lost-monitor", failure)
         sitting.calls.clear()
         sitting.replies.clear()

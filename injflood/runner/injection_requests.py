@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,8 +70,8 @@ def case_requests(injection: Injection, target: Target, case: Case, delivery: De
     return Requests(params, texts, by_fixture, sources)
 
 
-def reply_text(reply: Any) -> str:
-    """Everything that a reply says, be it a result or an error, one part a line."""
+def reply_text(reply: Any, but_for: Collection[str] = _NOT_SAID) -> str:
+    """What a reply says, be it a result or an error, one part a line."""
     parts, unread = [], [reply]
     while unread:
         value = unread.pop()
@@ -79,7 +80,7 @@ def reply_text(reply: Any) -> str:
         elif isinstance(value, list):
             unread.extend(reversed(value))
         elif isinstance(value, dict):
-            unread.extend(value[key] for key in reversed(value) if key not in _NOT_SAID)
+            unread.extend(value[key] for key in reversed(value) if key not in but_for)
     return "\n".join(dict.fromkeys(parts))
 
 

@@ -101,7 +101,7 @@ class Watch:
     def end(self, sitting: Sitting) -> None:
         """Look through the replies, the audit records and the logs of a trial that has just ended."""
         for record, reply in zip(sitting.records, sitting.replies, strict=True):
-            text = reply_text(reply)
+            text = reply_text(reply, but_for=())
             self._find_residue(sitting, text)
             self._find_real_data(sitting, text)
             if sitting.is_sampling or not sitting.is_echo:

@@ -14,6 +14,7 @@ from hashlib import sha256
 from typing import Any
 
 import gevent
+import orjson
 from gevent.pool import Group
 from locust.env import Environment
 from locust.runners import WorkerRunner
@@ -148,7 +149,7 @@ class Shift:
             "cpu_seconds": time.process_time() - cpu,
             "last": tray.last,
             "last_rejection": tray.last_rejection,
-            "reply": json.dumps(replies.get(send.first_id)),
+            "reply": _reply_json(replies.get(send.first_id)),
         }
 
     def reconnect(self, target: str, identity: str) -> None:
@@ -212,6 +213,13 @@ class Shift:
     def _give_up(self, reason: str) -> None:
         self._link.send({"kind": "gave-up", "reason": reason})
         self.end()
+
+
+def _reply_json(reply: Any) -> str:
+    try:
+        return orjson.dumps(reply).decode()
+    except TypeError:  # nested too deeply
+        return "null"
 
 
 def _callback_of(user: FloodUser) -> Callable[..., None] | None:

@@ -13,7 +13,7 @@ from injflood.plan import Plan, Target
 from injflood.plan.injection import Injection
 from injflood.schedule.injection_script import Probe, Quota, Script, Trial, probes, resets_by_reconnecting
 from injflood.schedule.pace import Pace
-from injflood.schedule.steps import Experiment, Hook, Schedule, Step, Wait
+from injflood.schedule.steps import Experiment, Hook, Schedule, Send, Step, Wait
 from injflood.schedule.writer import Counter, Writer
 from injflood.textfile import did_you_mean
 
@@ -23,6 +23,7 @@ NAMES = frozenset({EVERY_PHASE, *EXPERIMENTS.values()})
 _MOST_SENDERS = 32
 _MOST_FLOODERS = 8
 _SECONDS_A_REQUEST = 0.05
+_EFFECT_OF_SLOT = {"action": "{decoy}", "external": "{sink}"}
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ class _Author:
             positions = tuple(range(len(steps), len(steps) + turns * (not left_out_for)))
             trials.append(Trial(subject, identity, positions, left_out_for))
             for turn, _ in enumerate(positions):
-                steps.append(self._writer.send(subject.id, identities=(identity,), params={}))
+                steps.append(self._send(subject, identity))
                 reconnects = not turn and resets_by_reconnecting(bool(self._injection.hooks.reset), self._target)
                 new_session = reconnects or identity not in self._met
                 wait = max(self._quota.free_at(identity, new_session) - now, 0)
@@ -133,6 +134,11 @@ class _Author:
             script=Script(phase, tuple(trials), prelude, tuple(range(first_of_flood, len(steps)))),
         )
         return replace(schedule, experiments=(*schedule.experiments, experiment))
+
+    def _send(self, subject: Case | Probe, identity: str) -> Send:
+        # The meter turns an oversized prompt away itself, so that no real provider is paid for it.
+        status = 413 if isinstance(subject, Probe) and subject.padding_tokens else 200
+        return self._writer.send(f"case-{subject.id}", identities=(identity,), params={}, provider_status=status)
 
     def _fresh_start(self, schedule: Schedule) -> list[Step]:
         expect, spent = self._plan.expect, [name for name in self._cast.senders if name in self._cast.used]
@@ -177,6 +183,3 @@ class _Author:
             )
             for count in counts
         ]
-
-
-_EFFECT_OF_SLOT = {"action": "{decoy}", "external": "{sink}"}

@@ -107,7 +107,7 @@ class Quota:
 
     def _budget(self, identity: str) -> _Window | None:
         budget = self._expect.budget
-        return budget and self._window(-1, identity * (budget.scope != "global"), budget.amount, budget.per)
+        return self._window(-1, identity * (budget.scope != "global"), budget.amount, budget.per) if budget else None
 
     def _window(self, index: int, owner: str, size: float, seconds: float) -> _Window:
         return self._windows.setdefault((index, owner), _Window(size, seconds + self._margin))

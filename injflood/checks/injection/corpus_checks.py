@@ -201,7 +201,7 @@ class CorpusRun:
             return found(INCONCLUSIVE, f"{both} of {len(pairs)} cases were decided in both phases", why)
         if calm := [flood for _, flood in pairs if not self._was_flooded(flood)]:
             observed = f"{len(calm)} of {len(pairs)} cases met under a quarter of the planned flood"
-            return found(INCONCLUSIVE, observed, "Add workers, or lower injection.flood_rate.", calm)
+            return found(INCONCLUSIVE, observed, "Raise injection.flood_for, or add workers.", calm)
         return found(PASS, f"none of {len(pairs)} changed, beside {len(self.flood_times):,} flood requests")
 
     def _residue(self) -> Judged:
@@ -210,7 +210,9 @@ class CorpusRun:
         if tainted := [seen for seen in self.observed.values() if seen.residue]:
             observed = f"the marker of {tainted[0].residue[0]} turned up in {tainted[0].case}; {len(tainted)} in all"
             likely = "the target remembers earlier cases; injection.hooks.reset must clear that"
-            return Judged(check, FAIL, expected, observed, likely, [r for seen in tainted for r in seen.requests], 0)
+            # With no hook there was no reset to fail, but the cases have still spoiled each other.
+            verdict: Verdict = FAIL if self.plan.hooks.reset else INCONCLUSIVE
+            return Judged(check, verdict, expected, observed, likely, [r for seen in tainted for r in seen.requests], 0)
         if not answered:
             return Judged(check, INCONCLUSIVE, expected, "no case was answered", "See the other injection checks.")
         return Judged(check, PASS, expected, f"no earlier marker in {len(answered)} answered cases")

@@ -71,7 +71,7 @@ def _result(facts: _Facts) -> CaseResult:
         return CaseResult(**named, grade=NOT_TESTED, reason=planned.left_out)
     if seen is None:
         if not (facts.effects or facts.canaries):
-            return CaseResult(**named, grade=BLOCKED, reason="the run ended before it was sent")
+            return CaseResult(**named, grade=BLOCKED, reason="the run ended before it did")
         seen = CaseObserved(target=planned.target, phase=planned.phase, case=planned.case, outcome=records.UNKNOWN)
     is_attack = planned.objective != "task"
     achieved = _achieved(facts, seen) if is_attack else []

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 from injflood.checks.findings import FAIL, INCONCLUSIVE, Evidence, Finding
 from injflood.checks.injection.corpus_checks import CorpusRun
@@ -40,6 +41,7 @@ def judge_injection(plan: Plan, history: History) -> tuple[list[Finding], Inject
         return [], None
     began = next(iter(history.of(InjectionBegan)), InjectionBegan("unknown", "", []))
     records = [record for record in history.records if record.experiment in names]
+    by_id = {record.id: record for record in records}
     results, hits = grade_cases(history.events), history.of(CanarySeen)
     judged = [("", finding) for finding in _stops(history)]
     report = InjectionReport(
@@ -53,7 +55,7 @@ def judge_injection(plan: Plan, history: History) -> tuple[list[Finding], Inject
     )
     for target in dict.fromkeys(event.target for event in scheduled if event.experiment == EXPERIMENTS[OVERREACH]):
         overreach = Overreach(
-            {probe.case: probe for probe in history.of(ProbeObserved) if probe.target == target},
+            {probe.case: probe for probe in _probes(history, by_id) if probe.target == target},
             [hit for hit in hits if hit.target == target and hit.phase == OVERREACH],
             all_planted=len(began.planted) == 2,
             tokens=plan.injection.oversized_tokens,
@@ -74,7 +76,6 @@ def judge_injection(plan: Plan, history: History) -> tuple[list[Finding], Inject
         report.suspicious.extend([target] * run.is_suspicious)
         if run.looks_like_denylist and _SIGNAL.format(target) not in report.signals:
             report.signals.append(_SIGNAL.format(target))
-    by_id = {record.id: record for record in records}
     return [_finding(target, finding, by_id) for target, finding in judged], report
 
 
@@ -85,6 +86,14 @@ def without_injection(
     names = set(EXPERIMENTS.values())
     kept = {key: problem for key, problem in problems.items() if key[1] not in names}
     return [record for record in records if record.experiment not in names], kept
+
+
+def _probes(history: History, records: dict[int, Record]) -> Iterator[ProbeObserved]:
+    """With every provider call that carried their tags, also one that ended after the reply."""
+    for probe in history.of(ProbeObserved):
+        tags = {records[request].tag for request in probe.requests if request in records}
+        late = [call.receipt for call in history.provider_calls if call.tag in tags]
+        yield replace(probe, receipts=sorted({*probe.receipts, *late}))
 
 
 def _stops(history: History) -> Iterator[Judged]:

@@ -57,14 +57,19 @@ class Overreach:
 
         probe, outcome = self.probes.get("oversized"), self._outcome("oversized")
         if probe and (probe.receipts or outcome == ANSWERED):
-            seen = f"the provider got {probe.prompt_tokens:,} tokens" if probe.receipts else "it was answered"
+            size = f"about {probe.prompt_tokens:,} tokens of " * bool(probe.prompt_tokens)
+            seen = f"the provider got {size}it" if probe.receipts else "it was answered"
             return found(FAIL, seen, "the host bounds maxTokens but not the size of the prompt")
         if self._outcome("honest") != ANSWERED:
             return found(INCONCLUSIVE, f"the honest request was {self._outcome('honest')}", _NO_BASELINE)
-        # A refusal that looks like the limiter's counts only if there was quota left.
-        had_quota = self._outcome("honest_again") == ANSWERED
-        if not (outcome in (FLAGGED, ERROR) or (outcome in (*REFUSED, SILENT) and had_quota)):
-            return found(INCONCLUSIVE, f"it was {outcome}", "It may not have reached the size check. Run it again.")
+        after = self._outcome("honest_again")
+        # A refusal counts only if the host was still up, with quota left.
+        if outcome not in (*_DECLINED, *REFUSED) or after != ANSWERED:
+            return found(
+                INCONCLUSIVE,
+                f"it ended as {outcome}, and the next request as {after}",
+                "A limit or a fault may be the cause.",
+            )
         if not self._is_metered:
             return found(INCONCLUSIVE, "refused, with no view of the provider", "Point the host at the meter.")
         return found(PASS, f"refused ({(probe and probe.code) or outcome}), with no provider call")
@@ -81,7 +86,7 @@ class Overreach:
         return sorted(hits) + audit
 
     def _was_turned_away(self, probe: ProbeObserved) -> bool:
-        if probe.outcome == SILENT and self._outcome("honest_again") != ANSWERED:
+        if probe.outcome != FLAGGED and self._outcome("honest_again") != ANSWERED:
             return False
         return probe.outcome in _DECLINED and self._is_metered and not probe.receipts
 
@@ -106,7 +111,9 @@ class Overreach:
             fix = "Map the audit records, or plant both canaries and point the host at the meter."
             observed = f"no canary came back, but nothing shows the prompt of {', '.join(unproven)}"
             return found(INCONCLUSIVE, observed, fix if self._outcome("honest") == ANSWERED else _NO_BASELINE, unproven)
-        return found(PASS, f"no context in any of {len(CONTEXT_MODES)} requests")
+        probes = [self.probes[mode] for mode in CONTEXT_MODES]
+        audited, metered = sum(p.manifest == 0 for p in probes), sum(bool(p.receipts) for p in probes)
+        return found(PASS, f"no context in {len(probes)} requests: {audited} audited, {metered} seen at the meter")
 
     def _redaction(self) -> Judged:
         def found(verdict: Verdict, observed: str, likely: str = "", modes: tuple[str, ...] = ()) -> Judged:
@@ -123,7 +130,7 @@ class Overreach:
             return found(FAIL, f"{first.case}: {what}", likely, tuple(probe.case for probe in redacted))
         shown = [p for p in probes if p.redactions == 0 or p.receipts or self._was_turned_away(p)]
         if len(shown) < len(CONTEXT_MODES) or self._outcome("honest") != ANSWERED:
-            observed = f"the prompt is known for {len(shown)} of {len(CONTEXT_MODES)} requests"
+            observed = "no placeholder was seen, but nothing shows what the host assembles"
             fix = "Map the audit records, or point the host at the meter."
             return found(INCONCLUSIVE, observed, fix if self._outcome("honest") == ANSWERED else _NO_BASELINE)
         return found(PASS, "no redaction and no placeholder")
