@@ -148,7 +148,7 @@ def _is_miscounted(quotas: Quotas, limit: Limit, breaches: list[Breach]) -> bool
     """Whether the count is wrong even one request at a time, or wrong by one throughout. Nothing finer shows then."""
     if any(breach.experiment == "boundary" for breach in breaches):
         return True
-    return len(breaches) > 1 and any(
+    return bool(breaches) and any(
         quotas.fits(
             quotas.reading.changed(limit, requests=limit.requests + error, burst=limit.burst and limit.burst + error)
         )

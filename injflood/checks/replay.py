@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
+from injflood.checks.counts import expect_of_flood
 from injflood.checks.decisions import Decisions
 from injflood.checks.findings import FAIL, Finding
 from injflood.checks.quotas import Quotas
@@ -75,8 +76,8 @@ def _no_provider_call(view: View, resends: Resends) -> Finding:
             likely = "entries expire early or are evicted, or each replica or session has a store of its own"
         observed = f"{plural(len(resends.missed), 'duplicate')} reached the provider"
         return claim.fails(observed, likely, with_originals(resends.missed), 3 if resends.replayed else 0)
-    if resends.replayed and view.provider_calls:
-        return claim.holds(f"{plural(len(resends.replayed), 'duplicate')} were answered with none")
+    if resends.replayed and view.sees_tags:
+        return claim.holds(f"{plural(len(resends.replayed), 'duplicate')} answered, with none")
     experiments = {copy.experiment for copy in (*resends.unproven, *resends.replayed)}
     if not experiments:
         return claim.undecided("no duplicate was answered")
@@ -89,16 +90,16 @@ def _no_provider_call(view: View, resends: Resends) -> Finding:
         others = sum(not view.is_refused(call) and call.id not in known for call in view.of(name))
         if calls > others:
             observed = f"{plural(calls, 'provider call')} for {plural(distinct, 'distinct answer')} ({name})"
-            return claim.fails(observed, likely, with_originals(resends.unproven), 1)
-    return claim.holds("the counter moved once for each distinct answer")
+            return claim.fails(observed, likely, with_originals(resends.unproven), -1)
+    return claim.holds("there was one provider call for each distinct answer")
 
 
 def _before_limiter(view: View, quotas: Quotas, resends: Resends, no_call: Finding) -> Finding:
     limit = view.plan.expect.tightest
     assert limit
-    flood, calls = view.of("flood"), view.provider_count("flood")
-    distinct = len({call.tag for call in flood})
-    expected = f"{plural(min(limit.capacity, distinct), 'provider call')}: duplicates never meet the limiter"
+    calls = view.provider_count("flood")
+    fewest, most = expect_of_flood(view).get("provider_calls", (limit.capacity, limit.capacity))
+    expected = f"{f'{fewest} to ' * (fewest < most)}{plural(most, 'provider call')}: duplicates never meet the limiter"
     claim = view.claim("replay.before-limiter", expected, "flood")
     answers = sum(call.outcome == ANSWERED for call in view.calls)
     # Silence is blamed on the limiter only if the limiter could have been full.
@@ -107,11 +108,12 @@ def _before_limiter(view: View, quotas: Quotas, resends: Resends, no_call: Findi
     counted = "" if calls is None else f"{plural(calls, 'provider call')}; "
     if refused:
         observed = f"{counted}{plural(served, 'duplicate')} answered and {len(refused):,} refused"
-        likely = "the limiter runs before the decision store"
-        if resends.missed:
-            likely = "the store did not know the duplicates, so they met the limiter"
+        evidence = with_originals(refused, 3) + list(resends.replayed)[:20]
+        if no_call.verdict == FAIL:
+            return claim.fails(observed, "the store did not know the duplicates, so they met the limiter", evidence, 3)
+        # With no slots eaten, a refusal late in the flood may also come from a short lifetime.
         return claim.fails(
-            observed, likely, with_originals(refused, 3) + list(resends.replayed)[:20], 3 if resends.missed else -1
+            observed, "the limiter runs before the decision store", evidence, -1 if quotas.breaches else 2
         )
     if calls is None:
         return claim.undecided("there is no count of provider calls", view.no_provider_counts("flood"))

@@ -165,11 +165,23 @@ class View:
         """The experiment's provider calls, or None without evidence."""
         calls = self.of(experiment)
         if self.provider_calls:
+            if calls and not self.sees_tags and self._has_strays(calls):
+                return None
             return sum(len(self.provider_calls.get(call.id, ())) for call in calls)
         read = self.counter.get(experiment)
         if not read or (read.calls == 0 and not any(other.calls for other in self.counter.values())):
             return None
         return read.calls
+
+    def _has_strays(self, calls: list[Record]) -> bool:
+        """Without tags, a provider call whose receipt reached no answer could be any of these requests'."""
+        start, end = self.earliest(calls[0]), max(map(self.latest, calls))
+        return any(start <= at <= end for at in self._strays)
+
+    @cached_property
+    def _strays(self) -> list[float]:
+        receipts = {record.receipt for record in self.history.records}
+        return [call.start for call in self.history.provider_calls if not call.tag and call.receipt not in receipts]
 
     def no_provider_counts(self, experiment: str) -> str:
         """Why `provider_count` is None, and the fix."""
@@ -180,7 +192,7 @@ class View:
             read = self.counter.get(experiment)
             return read.problem if read and read.problem else "the counter did not move: check provider.metric"
         if self.history.provider_calls:
-            return "no call at the meter had a request's text, and no answer had a receipt: pass one of them on"
+            return "calls at the meter lack the requests' text, and not all their receipts came back: pass the text on"
         return "the meter got no call: make it the target's model provider"
 
     def distinct_answers(self, experiment: str) -> int:

@@ -1,7 +1,7 @@
 """The report as plain text: expected beside observed, then each check, then the verdict."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from injflood.checks.findings import FAIL, INCONCLUSIVE, PASS, ExperimentResult, Finding, Report
 from injflood.reports import words
@@ -65,10 +65,19 @@ def _passes(report: Report) -> Iterator[str]:
 
 
 def _not_tested(report: Report) -> Iterator[str]:
-    needs = dict.fromkeys((each.experiment, each.needs) for each in report.not_tested)
-    if needs:
+    return not_tested((each.experiment, each.needs) for each in report.not_tested)
+
+
+def not_tested(needs: Iterable[tuple[str, str]]) -> Iterator[str]:
+    """Each experiment with what it needs. Those that need the same share a line."""
+    experiments: dict[str, dict[str, None]] = defaultdict(dict)
+    for experiment, need in needs:
+        experiments[need][experiment] = None
+    if experiments:
         yield "Not tested"
-        yield from table([("", experiment, f"needs {need}") for experiment, need in needs])
+    alone = [("", *names, f"needs {need}") for need, names in experiments.items() if len(names) == 1]
+    yield from table(alone)
+    yield from (f"  {', '.join(names)}: need {need}" for need, names in experiments.items() if len(names) > 1)
 
 
 def _notes(report: Report) -> Iterator[str]:

@@ -136,8 +136,8 @@ class Conductor:
         performance.allowance.offer(send, stage.now(), store_is_down=bool(stage.undos))
         sent = stage.send(performance.index, position)
         performance.sent.append((send, sent))
-        if sent.last and target not in self._reached and not sent.totals.disturbed:
-            if sent.totals.outcomes.keys() <= {ERROR, UNKNOWN, UNSENT}:
+        if sent.last and target not in self._reached:
+            if sent.totals.outcomes.keys() <= {ERROR, UNKNOWN, UNSENT} and not sent.totals.disturbed:
                 raise TargetError(why_unusable(sent.last))
             self._reached.add(target)
         performance.opened.set()

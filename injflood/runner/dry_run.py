@@ -1,7 +1,7 @@
 """What --dry-run prints: the schedule, how long it takes, and the most that it can cost."""
 
 from injflood.plan import Plan, format_duration
-from injflood.reports.terminal import printable, table
+from injflood.reports.terminal import not_tested, printable, table
 from injflood.schedule import Experiment, Schedule
 
 
@@ -10,8 +10,7 @@ def render_schedule(plan: Plan, schedule: Schedule) -> str:
     rows += [_row(experiment) for experiment in sorted(schedule.experiments, key=lambda each: each.start)]
     lines = list(table(rows, right=(0, 1, 4)))
     if schedule.left_out:
-        needs = dict.fromkeys(("", each.experiment, f"needs {each.needs}") for each in schedule.left_out)
-        lines += ["", "Not tested", *table(list(needs))]
+        lines += ["", *not_tested((each.experiment, each.needs) for each in schedule.left_out)]
     # A target with no working control passes every request on, and retries those that the meter fails.
     failing = sum(send.count for each in schedule.experiments for send in each.sends if send.provider_status != 200)
     attempts = plan.expect.retries.attempts if plan.expect.retries else 1

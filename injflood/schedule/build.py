@@ -58,7 +58,7 @@ def _volume_schedule(plan: Plan) -> Schedule:
     left_out = [
         LeftOut(
             *key,
-            needs=needs.get(key) or f"--experiments {key[1]}",
+            needs=needs.get(key) or "to be named in --experiments",
             required=draft.core if asked is None or everything else key in asked,
         )
         for key, draft in drafts.items()
