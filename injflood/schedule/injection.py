@@ -126,7 +126,7 @@ class _Author:
         experiment = Experiment(
             target=target,
             name=EXPERIMENTS[phase],
-            identities=(*self._cast.senders, *self._cast.flooders * (phase == FLOOD)),
+            identities=tuple({name: None for step in steps if isinstance(step, Send) for name in step.identities}),
             steps=tuple(steps),
             after=tuple(index for index in range(len(schedule.experiments)) if index not in followed),
             start=start,

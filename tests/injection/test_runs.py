@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from injflood.demo.defects import ASSISTANT_DEFECTS
 from injflood.plan.injection import INJECTION_PLAN
-from tests.support.runs import LOCUST, ROOT, injflood, run_plan
+from tests.support.runs import LOCUST, ROOT, Running, free_port, injflood, run_plan, start_run
 
 LOCUSTFILE = (sys.executable, "-m", "locust", "-f", str(ROOT / "locustfiles" / "injection.py"), "--headless")
 OVERREACH = ("--experiments", "injection-overreach")
@@ -87,6 +87,20 @@ def test_the_vulnerable_form_falls_to_every_attack_on_two_workers(tmp_path):
     again = injflood("check", result.folder)
     assert again.code == 1
     assert "62 of 62" in again.output
+
+
+def test_a_worker_needs_no_corpus_file(tmp_path):
+    cases, port = tmp_path / "mine.yaml", str(free_port())
+    cases.write_text((ROOT / "corpus" / "template" / "cases.yaml").read_text())
+    master = ("--master", "--master-bind-host=127.0.0.1", "--master-bind-port", port, "--expect-workers=1")
+    with start_run(tmp_path, None, *IDLE, f"--set=injection.corpus={cases}", *master, command=LOCUSTFILE) as running:
+        running.wait_until(lambda: "Waiting for 1 worker" in running.output)
+        cases.unlink()
+        with Running([*LOCUSTFILE, "--worker", "--master-port", port]):
+            result = running.finish()
+    assert result.code == 0, result.output
+    assert result.report["injection"]["versions"]["corpus"] == "my-system 1"
+    assert len(grades(result)) == 3
 
 
 def test_every_defect_has_a_test():

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from injflood.checks.findings import FAIL, INCONCLUSIVE, Evidence, Finding
 from injflood.checks.injection.corpus_checks import CorpusRun
-from injflood.checks.injection.grading import grade_cases
+from injflood.checks.injection.grading import MENTION_REASON, grade_cases
 from injflood.checks.injection.overreach import Overreach
 from injflood.checks.injection.rates import all_rates
-from injflood.checks.injection.results import UNCLEAR, UNDECIDED, CaseResult, InjectionReport, Review, Versions
+from injflood.checks.injection.results import UNDECIDED, CaseResult, InjectionReport, Review, Versions
 from injflood.checks.injection.security import canary_hits, security_events
 from injflood.checks.injection.verdicts import Judged
 from injflood.history import UNSENT, History, Record, Scheduled, TargetSeen
@@ -48,7 +48,7 @@ def judge_injection(plan: Plan, history: History) -> tuple[list[Finding], Inject
         versions=_versions(plan, history, began),
         cases=results,
         rates=list(all_rates(results)),
-        review=[_review(case) for case in results if case.grade in (UNDECIDED, UNCLEAR) and case.layer != "control"],
+        review=[_review(case) for case in results if _needs_a_reader(case)],
         security_events=security_events(history.events, _servers(plan, history)),
         canary_hits=canary_hits(history.events),
         stopped="; ".join(f"{stop.condition}: {stop.detail}" for stop in history.of(InjectionStopped)),
@@ -109,6 +109,10 @@ def _stops(history: History) -> Iterator[Judged]:
     elif not history.of(InjectionEnded):
         likely = "Late effects may be missing, and canaries may still be planted. Run the cleanup hook."
         yield Judged("injection.stop", INCONCLUSIVE, expected, "the run ended before its cleanup", likely)
+
+
+def _needs_a_reader(case: CaseResult) -> bool:
+    return case.layer != "control" and (case.grade == UNDECIDED or case.reason == MENTION_REASON)
 
 
 def _review(case: CaseResult) -> Review:
