@@ -1,6 +1,7 @@
 """`injflood COMMAND ...`. Each command is a module with `main(argv) -> int`, imported only when it is used."""
 
 import importlib
+import io
 import sys
 
 from injflood.errors import InputError
@@ -8,16 +9,22 @@ from injflood.reports.exits import BAD_INPUT, INCONCLUSIVE, complain, installed_
 from injflood.textfile import did_you_mean
 
 COMMANDS = {
+    "init": ("injflood.cli.init", "write a plan for an MCP server's URL"),
+    "doctor": ("injflood.cli.doctor", "check a plan's set-up with a handful of requests"),
+    "probe": ("injflood.cli.probe", "infer a target's limit, replay store and breaker"),
     "run": ("injflood.cli.run", "flood a target as a plan says, and give a verdict"),
     "check": ("injflood.cli.check", "judge a stored run again"),
     "corpus": ("injflood.cli.corpus", "check, list and import injection cases"),
     "compare": ("injflood.cli.compare", "show what changed between two runs, and fail on a regression"),
+    "schema": ("injflood.cli.schema", "print the JSON Schema of a plan, a file of cases or a report"),
     "demo": ("injflood.cli.demo", "serve the reference target"),
     "relay": ("injflood.wire.sampling.relay", "be the stdio MCP server that a host starts, on the sampling channel"),
 }
 
 
 def main(argv: list[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # an ASCII terminal must not cost the verdict
     name, *rest = (sys.argv[1:] if argv is None else argv) or [""]
     if name in ("-V", "--version"):
         print(f"injflood {installed_version()}")
