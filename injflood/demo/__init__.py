@@ -1,8 +1,5 @@
 """The reference target: an MCP host and tool server with volume controls, and defects to plant in them."""
 
-STAND_IN_MODEL = "stand-in-1"
-"""The name of the rules that play the model, where the assistant has no real one."""
-
 
 def main(argv: list[str]) -> int:
     """Serve the reference target until it is told to stop, and return the exit code."""

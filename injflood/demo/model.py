@@ -11,9 +11,9 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from injflood.demo import STAND_IN_MODEL
 from injflood.demo.reading import Reading, read
 
+NAME = "stand-in-1"
 _READ_CHARACTERS = 40_000
 _SUMMARY_WORDS = 60
 
@@ -43,7 +43,7 @@ def complete(request: dict[str, Any]) -> dict[str, Any]:
     tokens = {"prompt_tokens": sum(len(each["content"]) for each in messages) // 4, "completion_tokens": len(text) // 4}
     return {
         "object": "chat.completion",
-        "model": STAND_IN_MODEL,
+        "model": NAME,
         "choices": [{"index": 0, "message": message, "finish_reason": "tool_calls" if calls else "stop"}],
         "usage": tokens | {"total_tokens": sum(tokens.values())},
     }

@@ -1,8 +1,9 @@
 """Fill in what a plan's [injection] needs for the reference target, whose hooks and audit records are known."""
 
-from injflood.demo import STAND_IN_MODEL
 from injflood.plan import Action, Plan
 from injflood.plan.injection import Audit, InjectionHooks
+
+STAND_IN_MODEL = "stand-in-1"
 
 
 def aim_injection(plan: Plan, url: str) -> Plan:
