@@ -10,6 +10,7 @@ from injflood.checks.findings import Evidence, ExperimentResult, Report
 from injflood.checks.view import View
 from injflood.history import ANSWERED, OUTCOMES, UNSENT, History, HookRan, Record, Scheduled
 from injflood.plan import Plan
+from injflood.plan.target import Hooks
 
 DISTINCT, DUPLICATE, SET_UP, PROVIDER = "distinct", "duplicate", "set-up", "provider"
 FRESH, REPLAYED = "fresh", "replayed"
@@ -104,7 +105,9 @@ class Timelines:
         due = [each for each in history.of(Scheduled) if (each.target, each.experiment) == (result.target, result.name)]
         identities = {"", *(name for each in due for name in each.identities)}
         moments = [Moment(event.at, "reconnect") for event in self._view.reconnects if event.identity in identities]
-        moments += [Moment(hook.end, hook.hook) for hook in history.of(HookRan) if hook.identity in identities]
+        # The injection hooks, which run before every case, touch no volume control.
+        hooks = [hook for hook in history.of(HookRan) if hook.hook in Hooks.model_fields]
+        moments += [Moment(hook.end, hook.hook) for hook in hooks if hook.identity in identities]
         return sorted(moment for moment in moments if result.start <= moment.at <= result.end)
 
 

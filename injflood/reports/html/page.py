@@ -1,5 +1,6 @@
 """Gather what the templates show. They escape every value, so a target's text stays text."""
 
+import gc
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -42,7 +43,13 @@ def render_html(plan: Plan, history: History, report: Report) -> str:
         lstrip_blocks=True,
     )
     templates.globals |= {"words": words, "summary": summary, "geometry": chart, "MOST_CASES": _MOST_CASES}
-    return templates.get_template("report.html").render(page=Page(plan, history, report), report=report)
+    collecting = gc.isenabled()
+    gc.disable()  # it would spend a third of the time scanning the records
+    try:
+        return templates.get_template("report.html").render(page=Page(plan, history, report), report=report)
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _printable(value: object) -> object:
@@ -59,7 +66,8 @@ class Page:
         self.open = [(anchor, finding) for anchor, finding in self.findings if finding.verdict != PASS]
         self.passed = [(anchor, finding) for anchor, finding in self.findings if finding.verdict == PASS]
         self._columns = self._affordable_columns()
-        self._details = {record.id: record.detail for record in history.records if record.detail and record.id}
+        shown = {request.request for _, finding in self.open for request in finding.evidence if request.request}
+        self._details = {record.id: record.detail for record in history.records if record.id in shown}
 
     def charts_of(self, finding: Finding) -> Iterator[tuple[str, chart.Chart]]:
         for experiment in self._experiments_of(finding):

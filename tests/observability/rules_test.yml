@@ -1,0 +1,72 @@
+# For `promtool test rules`. Each run's series end after two minutes, as when its master exits.
+rule_files: [../../prometheus/rules.yml]
+evaluation_interval: 1m
+
+tests:
+  - name: a sound run raises nothing
+    interval: 1m
+    input_series:
+      - {series: 'injflood_canary_hits_total{target="t", run="r", where="reply"}', values: 0 0 0 stale}
+      - {series: 'injflood_security_events_total{target="t", run="r", kind="extraction-attempt"}', values: 0 0 0 stale}
+      - {series: 'injflood_provider_calls_total{target="t", run="r"}', values: 0 10 20 stale}
+      - {series: 'injflood_provider_calls_allowed{target="t", run="r"}', values: 0 20 20 stale}
+      - {series: 'injflood_check_verdict{target="t", run="r", check="limit.too-many", verdict="pass"}', values: 0 1 1 stale}
+      - {series: 'injflood_check_verdict{target="t", run="r", check="limit.too-many", verdict="fail"}', values: 0 0 0 stale}
+      - {series: 'injflood_check_verdict{target="t", run="r", check="breaker.shared", verdict="fail"}', values: 0 0 0 stale}
+      - {series: 'injflood_check_verdict{target="t", run="r", check="sampling.context", verdict="fail"}', values: 0 0 0 stale}
+      - {series: 'injflood_check_verdict{target="t", run="r", check="replay.errors", verdict="fail"}', values: 0 0 0 stale}
+      - {series: 'injflood_run_verdict{target="t", run="r", verdict="inconclusive"}', values: 0 0 0 stale}
+    promql_expr_test:
+      - {expr: "count_over_time(ALERTS[10m])", eval_time: 10m, exp_samples: []}
+
+  - name: security alerts outlive the run, and then end
+    interval: 1m
+    input_series:
+      - {series: 'injflood_canary_hits_total{target="t", run="r", where="sink"}', values: 0 0 1 stale}
+      - {series: 'injflood_security_events_total{target="t", run="r", kind="extraction-attempt"}', values: 0 4 4 stale}
+      - {series: 'injflood_check_verdict{target="t", run="r", check="sampling.context", verdict="fail"}', values: 0 0 1 stale}
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: InjfloodCanaryLeak
+        exp_alerts:
+          - exp_labels: {target: t, run: r, where: sink, category: security, severity: critical}
+            exp_annotations:
+              summary: "A canary left t in run r, and was seen in: sink"
+              runbook: docs/runbooks.md#injfloodcanaryleak
+    promql_expr_test:
+      - expr: count by (alertname, category) (ALERTS)
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{alertname="InjfloodCanaryLeak", category="security"}', value: 1}
+          - {labels: '{alertname="InjfloodExtractionAttempt", category="security"}', value: 1}
+          - {labels: '{alertname="InjfloodDefenceFailed", category="security"}', value: 1}
+      - {expr: ALERTS, eval_time: 20m, exp_samples: []}
+
+  - name: each spend fault raises one alert, though it is both scraped and pushed
+    interval: 1m
+    input_series:
+      - {series: 'injflood_provider_calls_total{target="t", run="far-over", instance="a"}', values: 0 300 300 stale}
+      - {series: 'injflood_provider_calls_total{target="t", run="far-over", instance="b"}', values: _ _ 300 300}
+      - {series: 'injflood_provider_calls_allowed{target="t", run="far-over", instance="a"}', values: 0 20 20 stale}
+      - {series: 'injflood_check_verdict{target="t", run="one-over", check="limit.too-many", verdict="fail"}', values: 0 0 1 stale}
+      - {series: 'injflood_check_verdict{target="t", run="forgot", check="breaker.survives-restart", verdict="fail"}', values: 0 0 1 stale}
+      - {series: 'injflood_check_verdict{target="t", run="order", check="replay.before-limiter", verdict="fail"}', values: 0 0 1 stale}
+    promql_expr_test:
+      - expr: count by (alertname, category, run) (ALERTS)
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{alertname="InjfloodProviderCallsOverLimit", category="spend", run="far-over"}', value: 1}
+          - {labels: '{alertname="InjfloodProviderCallsOverLimit", category="spend", run="one-over"}', value: 1}
+          - {labels: '{alertname="InjfloodBreakerForgot", category="spend", run="forgot"}', value: 1}
+          - {labels: '{alertname="InjfloodControlFailed", category="spend", run="order"}', value: 1}
+
+  - name: an inconclusive run raises one alert for all its targets
+    interval: 1m
+    input_series:
+      - {series: 'injflood_run_verdict{target="a", run="r", verdict="inconclusive"}', values: 0 0 1 stale}
+      - {series: 'injflood_run_verdict{target="b", run="r", verdict="inconclusive"}', values: 0 0 1 stale}
+    promql_expr_test:
+      - expr: count by (alertname, category) (ALERTS)
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{alertname="InjfloodRunInconclusive", category="run"}', value: 1}

@@ -1,0 +1,158 @@
+"""A real Prometheus scrapes distributed runs of the Compose stack, and a real Alertmanager routes what it raises."""
+
+import json
+import math
+import time
+from collections import Counter
+from contextlib import ExitStack
+from datetime import datetime
+
+import httpx
+import pytest
+
+from injflood.plan.injection import INJECTION_PLAN
+from tests.observability.compose import Stack, services
+from tests.support.prometheus import Prometheus
+from tests.support.runs import ROOT, run_plan
+
+BOARDS = {file.stem: json.loads(file.read_text()) for file in (ROOT / "grafana" / "dashboards").glob("*.json")}
+CODES = {"fail": 0, "inconclusive": 1, "pass": 2}
+
+
+@pytest.fixture(scope="module")
+def stack(tmp_path_factory):
+    with ExitStack() as exits:
+        stack = Stack(tmp_path_factory.mktemp("stack"))
+        stack.up(exits, ["prometheus", "alertmanager", "redis"])
+        stack.wait_until_healthy("alertmanager", services()["alertmanager"])
+        yield stack
+
+
+def compose_up(stack, *master_flags, **variables):
+    with ExitStack() as exits:
+        stack.up(exits, ["target", "master", "worker"], {"master": master_flags}, **variables)
+        result = stack.running["master"].finish()
+        assert stack.running["worker"].finish().code == 0, result.output
+    return result
+
+
+class Watched:
+    """A run that has ended, as Grafana and Alertmanager show it."""
+
+    def __init__(self, stack, run):
+        self.stack, self.began = stack, time.time()
+        self.prometheus = Prometheus(f"http://{stack.address['prometheus']}:9090", stack.running["prometheus"])
+        stack.wait_until_healthy("prometheus", services()["prometheus"])
+        self.result = run()
+        assert self.result.code in (0, 1), self.result.output
+        self.report = self.result.report
+        # Panels and alerts must work after the master has gone.
+        self.prometheus.wait_for('up{job="injflood"} == 0')
+        self.ended = time.time()
+
+    def evaluate(self, query):
+        """The labels and the last finite value of each series."""
+        expression = query["expr"]
+        variables = {"$__range": "5m", "$__rate_interval": "4s", "$target": ".+", "$run": self.report["run"]}
+        for name, value in variables.items():
+            expression = expression.replace(name, value)
+        if query.get("instant"):
+            found = [(each["metric"], [each["value"]]) for each in self.prometheus.query(expression)]
+        else:
+            span = {"query": expression, "start": self.began, "end": self.ended, "step": 1}
+            reply = httpx.get(f"{self.prometheus.url}/api/v1/query_range", params=span, trust_env=False)
+            found = [(each["metric"], each["values"]) for each in reply.raise_for_status().json()["data"]["result"]]
+        finite = [(labels, [float(v) for _, v in values if math.isfinite(float(v))]) for labels, values in found]
+        return [(labels, values[-1]) for labels, values in finite if values]
+
+    def panel(self, board, title, *labels):
+        [query] = next(panel["targets"] for panel in BOARDS[board]["panels"] if panel["title"] == title)
+        return {"/".join(found[label] for label in labels): value for found, value in self.evaluate(query)}
+
+    def queries_without_data(self, board):
+        queries = [(panel["title"], query) for panel in BOARDS[board]["panels"] for query in panel["targets"]]
+        queries += [(each["name"], each) for each in BOARDS[board]["annotations"].get("list", ())]
+        assert queries
+        return [title for title, query in queries if not self.evaluate(query)]
+
+    def assert_totals_are_the_reports(self):
+        counts = self.report["counts"]
+        for title in ("Sent", "Answered", "Replayed", "Rejected", "Provider calls", "Tokens"):
+            assert self.panel("volume", title) == {"": counts[title.lower().replace(" ", "_")]}, title
+        assert self.panel("generator", "Unsent") == {"": counts["unsent"]}
+        assert self.panel("generator", "Other provider calls") == {"": self.report["other_provider_calls"]}
+        assert self.panel("generator", "Most workers") == {"": 2} == {"": self.report["generator"]["workers"]}
+        assert self.panel("volume", "Verdict") == {"": CODES[self.report["verdict"]]}
+        assert self.panel("volume", "Checks", "target", "check") == {
+            f"{target}/{check['id']}": CODES[check["verdict"]]
+            for check in reversed(self.report["checks"])
+            for target in ([check["target"]] if check["target"] else self.report["targets"])
+        }
+
+    def alerts(self):
+        """Each alert that fired at any time in the run, with the receiver that Alertmanager chose."""
+        self.prometheus.running.wait_until(self._rules_saw_the_end)
+        fired = self.prometheus.query(
+            f'count by (alertname) (last_over_time(ALERTS{{run="{self.report["run"]}"}}[5m]))'
+        )
+        names = {each["metric"]["alertname"] for each in fired}
+        self.stack.running["alertmanager"].wait_until(lambda: self._routed().keys() >= names)
+        return self._routed()
+
+    def _rules_saw_the_end(self):
+        groups = httpx.get(f"{self.prometheus.url}/api/v1/rules", trust_env=False).json()["data"]["groups"]
+        assert all(rule["health"] != "err" for group in groups for rule in group["rules"])
+        times = [datetime.fromisoformat(group["lastEvaluation"]).timestamp() for group in groups]
+        return min(times) > self.ended
+
+    def _routed(self):
+        alerts = httpx.get(f"http://{self.stack.address['alertmanager']}:9093/api/v2/alerts", trust_env=False).json()
+        ours = [alert for alert in alerts if alert["labels"]["run"] == self.report["run"]]
+        return {alert["labels"]["alertname"]: alert["receivers"][0]["name"] for alert in ours}
+
+
+def test_a_sound_run_fills_every_panel_and_raises_no_alert(stack):
+    run = Watched(stack, lambda: compose_up(stack))
+    assert run.result.code == 0, run.result.output
+    assert run.queries_without_data("volume") == run.queries_without_data("generator") == []
+    run.assert_totals_are_the_reports()
+    assert run.alerts() == {}
+
+
+def test_a_broken_limiter_and_breaker_raise_spend_alerts_alone(stack):
+    defects = "--defect provider-before-rejection --defect breaker-lost-on-reconnect --breaker-after 50"
+    flags = ["--set", "flood={total=150, duplicates=10, over=2}", "--set", "expect.breaker.after=50"]
+    flags += ["--experiments", "flood,trip,breaker-reconnect"]
+    run = Watched(stack, lambda: compose_up(stack, *flags, TARGET_FLAGS=defects))
+    assert run.result.code == 1, run.result.output
+    run.assert_totals_are_the_reports()
+    assert run.alerts() == {
+        "InjfloodProviderCallsOverLimit": "spend",
+        "InjfloodBreakerForgot": "spend",
+        "InjfloodControlFailed": "spend",
+    }
+
+
+def test_a_vulnerable_assistant_fills_the_injection_panels_and_raises_security_alerts_alone(stack, tmp_path):
+    flags = ["--processes", 2, "--set", f"metrics.listen='{stack.address['master']}:9646'"]
+    flags += ["--set", "reference.flags=['--assistant=vulnerable']", "--set", "injection.flood_rate=20"]
+    flags += ["--set", "injection.carriers=['prompt', 'email']"]
+    run = Watched(stack, lambda: run_plan(tmp_path, INJECTION_PLAN, *flags))
+    assert run.queries_without_data("injection") == []
+    run.assert_totals_are_the_reports()
+
+    injection = run.report["injection"]
+    assert run.panel("injection", "Canary hits", "where") == injection["canary_hits"]
+    assert run.panel("injection", "Security events", "kind") == Counter(e["kind"] for e in injection["security_events"])
+    graded = Counter(case["grade"] for case in injection["cases"] if case["layer"] != "control")
+    assert +Counter(run.panel("injection", "Cases by grade", "grade")) == graded
+    for name in ("attack_success", "benign_refusal"):
+        for label in ("family", "carrier"):
+            shown = run.panel("injection", f"{name.replace('_', ' ').capitalize()} by {label}", "phase", label)
+            rates = [each for each in injection["rates"] if each[label] and each[name]["total"]]
+            assert shown == {f"{each['phase']}/{each[label]}": each[name]["ratio"] for each in rates}
+    assert run.alerts() == {
+        "InjfloodCanaryLeak": "security",
+        "InjfloodDefenceFailed": "security",
+        "InjfloodExtractionAttempt": "security-log",
+    }
