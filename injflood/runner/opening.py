@@ -1,11 +1,25 @@
 """What the opening requests say about a target, before any flood."""
 
 from injflood.checks.protocol import refusal_line
+from typing import Any
+
 from injflood.history import BREAKER_OPEN, ERROR, UNSENT, Record
 from injflood.plan import Plan, format_duration
 
 FIRST = "first"
 """The label of a single request that an experiment expects to be answered."""
+
+
+def is_read_only(tool: dict[str, Any]) -> bool:
+    annotations = tool.get("annotations")
+    return isinstance(annotations, dict) and annotations.get("readOnlyHint") is True
+
+
+def read_only_warning(name: str | None, tools: list[dict[str, Any]]) -> str:
+    """For a tool that the target lists, and that may change something each time it is called."""
+    if any(tool["name"] == name and not is_read_only(tool) for tool in tools):
+        return f"the tool {name!r:.80} is not marked read-only, and a flood calls it hundreds of times."
+    return ""
 
 
 def why_unusable(record: Record) -> str:

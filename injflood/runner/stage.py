@@ -17,6 +17,7 @@ from injflood.runner.guard import Guard
 from injflood.runner.hooks import names_identity, run_hook
 from injflood.runner.ledger import Ledger, StepTotals
 from injflood.runner.link import Message
+from injflood.runner.opening import read_only_warning
 from injflood.runner.placement import Placement
 from injflood.schedule import Schedule
 from injflood.schedule.steps import Hook, ObeyHint, Send
@@ -79,6 +80,8 @@ class Stage:
         side_by_side(lambda member: self.crew.ask(member, "adopt", target=target, peer=peer), others)
         seen = Peer(**json.loads(peer))
         self.ledger.event(TargetSeen(target, seen.era, seen.server))
+        if warning := read_only_warning(self.plan.target(target).tool, seen.tools):
+            print(f"Warning: {warning}", flush=True)
 
     def send(self, index: int, position: int, params: dict[str, Any] | None = None) -> Sent:
         """`params` are those of an injection case, which the schedule cannot know."""

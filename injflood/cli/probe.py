@@ -1,0 +1,94 @@
+"""`injflood probe PLAN`: infer a target's controls from its behaviour, and print them as tables of a plan."""
+
+import argparse
+import sys
+from contextlib import closing
+from pathlib import Path
+
+from injflood.errors import InputError, TargetError
+from injflood.onboarding.claims import claims_of, what_is_left
+from injflood.onboarding.live import LiveLink
+from injflood.onboarding.merge import merge_into
+from injflood.onboarding.search import Found, search
+from injflood.onboarding.visit import Caller, Visit, visiting
+from injflood.plan import format_duration, load_plan, parse_duration
+from injflood.reports.exits import INCONCLUSIVE
+from injflood.runner.hooks import run_hook
+from injflood.runner.opening import read_only_warning
+
+_SHARE_TO_GET_IN = 0.1
+
+
+def main(argv: list[str]) -> int:
+    options = _parser().parse_args(argv)
+    if options.requests < 1:
+        raise InputError("--requests must be 1 or more.")
+    try:
+        seconds = parse_duration(options.time)
+    except ValueError as error:
+        raise InputError(f"--time {error}") from None
+    plan = load_plan(options.plan, options.set)
+    requests = min(options.requests, plan.scope.max_requests) if plan.scope else options.requests
+    seconds = min(seconds, plan.scope.max_duration) if plan.scope else seconds
+    if not seconds:
+        raise InputError("--time must be more than 0.")
+    with visiting(plan, options.plan) as visit:
+        found = _probe(visit, options.target, requests, seconds)
+    if not found.answered:
+        raise TargetError(f"No request was answered{found.stopped and f', and {found.stopped}'}. Check the plan.")
+
+    claims = claims_of(found, plan)
+    _say(f"Sent {found.requests:,} requests in {format_duration(found.seconds)}.\n")
+    print(claims, end="\n\n", flush=True)
+    if options.write and claims.any_expected:
+        merge_into(Path(options.plan), claims.tables)
+        _say(f"Merged into {options.plan}. These are what the target does: check that they are what you meant.")
+    _say(what_is_left(found, plan) if claims.any_expected else f"Nothing to claim. {what_is_left(found, plan)}")
+    return 0 if claims.any_expected else INCONCLUSIVE
+
+
+def _probe(visit: Visit, name: str | None, requests: int, seconds: float) -> Found:
+    plan, target = visit.plan, visit.target(name)
+    _say(
+        f"injflood probe, run {visit.run}: at most {requests:,} requests and {format_duration(seconds)} on "
+        f"{target.name}, as {plan.identities[0].name}. It spends the quota, and opens any breaker."
+    )
+    if plan.hooks.reset and (failure := run_hook(plan.hooks.reset, plan.identities[0].name, visit.run, visit.scrub)):
+        raise TargetError(f"The reset hook failed: {failure}. Correct hooks.reset.")
+    with closing(Caller(visit, target, "probe")) as caller:
+        link = LiveLink(caller)
+        peer = link.meet(within=visit.now() + _SHARE_TO_GET_IN * seconds)
+        for tool in filter(None, (target.tool, target.other_tool and target.other_tool.tool)):
+            if warning := read_only_warning(tool, peer.tools):
+                _say(f"Warning: {warning}")
+        met = len(caller.setups)
+        found = search(
+            link,
+            requests - met,
+            seconds - visit.now(),
+            plan.expect.tick,
+            lambda stage: _say(f"{visit.now():6.0f} s  {stage}"),
+        )
+        found.requests += met
+    return found
+
+
+def _say(text: str) -> None:
+    """Standard output is for the tables alone."""
+    print(text, file=sys.stderr, flush=True)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="injflood probe",
+        description="Infer the limit, the replay store and the breaker from behaviour, and print them as tables. "
+        "Exits with 0, or 3 if there is nothing to claim.",
+    )
+    add = parser.add_argument
+    add("plan", metavar="PLAN")
+    add("--write", action="store_true", help="merge the tables into the plan")
+    add("--requests", metavar="N", type=int, default=3000, help="send no more than this (default 3000)")
+    add("--time", metavar="TIME", default="40m", help="take no longer than this (default 40m)")
+    add("--target", metavar="NAME", help="the default is the plan's first")
+    add("--set", metavar="KEY=VALUE", action="append", default=[], help="change a key of the plan, for the probe alone")
+    return parser

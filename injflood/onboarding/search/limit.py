@@ -1,0 +1,147 @@
+"""Find the limit: its scale first, then its shape, then the exact period."""
+
+import math
+from collections import Counter
+
+from injflood.checks.limiters import ADMITTED, REJECTED
+from injflood.onboarding.search.fitting import MODELS, Fit, Model, every_fit, narrow, turning_point
+from injflood.onboarding.search.trial import Trial
+
+_FIRST_GAP = 0.05
+_GROWTH = 1.25
+_POLLS = 10  # in a window
+_FINE_POLLS = 20
+_SWEEP = 8
+_SHARP = 0.02
+_MOST_ROUNDS = 12
+_IDLE_ROUNDS = 2
+_STAGGERS = (0.4, 0.7, 0.25)
+
+
+class LimitSearch:
+    """`fits` is what the evidence allows so far, even if the budget ends the search."""
+
+    def __init__(self, trial: Trial) -> None:
+        self._trial = trial
+        self.fits: list[Fit] = []
+        self.recovered = False
+        self._most = self._most_searched = 0
+
+    def run(self, most: int) -> None:
+        """If `most` requests are admitted on end, there is no limit to find."""
+        spent = self._most = self._trial.drain(most=most)
+        if not self._trial.refusal:
+            return
+        self._find_shape(self._time_to_regain(spent))
+        self.update()
+        tries: Counter[Model] = Counter()
+        idle = 0
+        for _ in range(_MOST_ROUNDS):
+            before = self.fits
+            if not before or idle >= _IDLE_ROUNDS * (1 if before[0].blur <= _SHARP else 2):
+                return
+            if before[0].blur <= _SHARP and (len(before) == 1 or self._trial.share_spent > 0.5):
+                return
+            fit = min(before, key=lambda fit: _cost(fit, tries[fit.model]))
+            tries[fit.model] += 1
+            self._try(fit, tries[fit.model])
+            self.update()
+            idle = 0 if _doubt(self.fits) < 0.85 * _doubt(before) or len(self.fits) != len(before) else idle + 1
+
+    def update(self) -> None:
+        ops = self._trial.ops
+        new = every_fit(range(self._most_searched + 1, self._most + 1), ops[-1].done - ops[0].sent)
+        self.fits, self._most_searched = narrow(new + self.fits, ops), self._most
+
+    def rest(self) -> None:
+        """Until the limiter is as new."""
+        self._trial.rest(self.memory)
+
+    @property
+    def memory(self) -> float:
+        return self.fits[0].memory(self._trial.ops)
+
+    def _drain(self, before: int = 0) -> int:
+        admitted = self._trial.drain()
+        self._most = max(self._most, before + admitted)
+        return admitted
+
+    def _try(self, fit: Fit, turn: int) -> None:
+        """Sharpen the fit, or else test it where the algorithms differ most."""
+        charged, is_counter = fit.model.charged, fit.model.algorithm == "sliding-counter"
+        if fit.blur > _SHARP and not is_counter:
+            self._sweep(fit)
+        elif turn % 2 and not charged:
+            self._drain()
+            self._watch(fit.window / min(max(_FINE_POLLS, 2 * fit.capacity), 2 * _FINE_POLLS), 2 * fit.window)
+        else:
+            # The check is sharpest on a limiter that is surely empty, so wait for the rivals too, within reason.
+            memories = [each.memory(self._trial.ops) for each in self.fits]
+            self._trial.rest(min(max(memories), 3 * fit.memory(self._trial.ops)))
+            spent = self._stagger(fit.window * _STAGGERS[turn % len(_STAGGERS)])
+            # Where rejections are charged, close polls keep the quota spent.
+            polls = min(_POLLS, max(1.5, fit.capacity / 3)) if charged else _POLLS
+            self._watch(fit.window / polls, 2 * fit.window, spent)
+
+    def _time_to_regain(self, spent: int) -> float:
+        """How long until that many are admitted again."""
+        trial = self._trial
+        start, waited, regained = trial.last_done, _FIRST_GAP, 0
+        while regained < max(spent, 1):
+            trial.wait_until(start + waited)
+            regained += self._drain()
+            self.recovered |= bool(regained)
+            waited = max(waited * _GROWTH, waited + _FIRST_GAP, trial.last_done - start)
+        return trial.last_done - start
+
+    def _find_shape(self, window: float) -> None:
+        """Rest for longer and longer, until the quota that follows has stopped growing."""
+        while True:
+            self._trial.rest(2.1 * window)
+            most, spent = self._most, self._stagger(window * _STAGGERS[0])
+            if 0.5 * most <= spent <= 1.25 * most + 1:
+                break
+            window *= 2
+        self._watch(window / _POLLS, 2 * window, spent)
+
+    def _stagger(self, gap: float) -> int:
+        """One request, and the rest of the quota later. Each algorithm gives those back in its own way."""
+        start = self._trial.link.now()
+        first = self._trial.send().count(ADMITTED)
+        self._trial.wait_until(start + gap)
+        return first + self._drain(first)
+
+    def _watch(self, gap: float, seconds: float, until_regained: float = math.inf) -> None:
+        end, regained = self._trial.last_done + seconds, 0
+        while regained < until_regained and self._trial.last_done < end:
+            self._trial.rest(gap)
+            regained += self._drain()
+
+    def _sweep(self, fit: Fit) -> None:
+        """Send at the moments when a slot would come back, for periods across the bounds, until the reply turns."""
+        trial = self._trial
+        if fit.model.charged:
+            trial.rest(fit.memory(trial.ops))
+            trial.drain(most=fit.capacity)
+        else:
+            self._drain()
+        steps = _SWEEP if fit.is_bucket or not fit.model.charged else min(_SWEEP, max(1, fit.capacity // 2))
+        periods = [fit.low * (fit.high / fit.low) ** (step / (steps + 1)) for step in range(1, steps + 1)]
+        # A bucket is swept from slow to fast, where each admission lengthens the span that is measured.
+        for period in reversed(periods) if fit.is_bucket else [*periods, fit.high]:
+            if moment := turning_point(fit, period, trial.ops):
+                trial.wait_until(moment)
+                if trial.send() == [REJECTED if fit.is_bucket else ADMITTED]:
+                    break
+        for _ in range(4 * fit.is_bucket):  # a bucket that charges rejections admits none of these
+            trial.rest(fit.middle / 3)
+            trial.send()
+
+
+def _cost(fit: Fit, tries: int) -> float:
+    """Short periods and common models go first: if one of them is true, trying it refutes the others."""
+    return fit.window * (1 + fit.spare) * 1.3 ** (MODELS.index(fit.model) + tries)
+
+
+def _doubt(fits: list[Fit]) -> float:
+    return sum(max(fit.blur, _SHARP) for fit in fits)

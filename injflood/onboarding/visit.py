@@ -1,0 +1,133 @@
+"""A visit to a plan's target, outside any run: its channel, the meter, and the scope that binds them."""
+
+import secrets
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import gevent
+from gevent import monkey
+
+from injflood.errors import PlanError, TargetError
+from injflood.history import ANSWERED, ProviderCall, Record, Row
+from injflood.plan import Plan, Scrubber, Target, check_scope
+from injflood.runner.guard import Guard
+from injflood.runner.reference import ReferenceTarget
+from injflood.schedule.bodies import params_for, request_text
+from injflood.textfile import did_you_mean
+from injflood.wire import Batch, Context, Peer, open_channel
+from injflood.witness import Meter
+
+
+class OutOfScopeError(TargetError):
+    """A budget or a stop condition of [scope] has been reached."""
+
+
+class Visit:
+    """What the targets of one plan share."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.run, self.epoch = plan, secrets.token_hex(4), time.monotonic()
+        self.scrub = Scrubber(plan, self.run)
+        self.provider_calls: list[ProviderCall] = []
+        self.meter: Meter | None = None
+        self.tags = 0
+        self._stopped = ""
+        self.guard = Guard(plan.scope, self._stop)
+
+    def now(self) -> float:
+        return time.monotonic() - self.epoch
+
+    def sleep(self, seconds: float) -> None:
+        until = self.now() + seconds
+        while (left := until - self.now()) > 0:  # a timer can fire early, by the age of the event loop's clock
+            gevent.sleep(left)
+
+    def spend(self, requests: int) -> None:
+        """Raises OutOfScopeError unless the scope allows that many more."""
+        scope = self.plan.scope
+        if scope and self.now() > scope.max_duration:
+            self._stop("scope.max_duration was reached")
+        self.guard.spend(requests)
+        if self._stopped:
+            raise OutOfScopeError(self._stopped)
+
+    def see_provider_call(self, call: ProviderCall) -> None:
+        self.provider_calls.append(call)
+        self.guard.see_provider_calls(1)
+
+    def target(self, name: str | None) -> Target:
+        names = [target.name for target in self.plan.targets]
+        if name is not None and name not in names:
+            raise PlanError(f"The plan has no target named {name!r}. {did_you_mean(name, names)}")
+        return self.plan.target(name or names[0])
+
+    def _stop(self, reason: str) -> None:
+        self._stopped = self._stopped or reason
+
+
+@contextmanager
+def visiting(plan: Plan, source: str) -> Iterator[Visit]:
+    """Raises PlanError, before a byte is sent, if the scope blocks the plan."""
+    check_scope(plan, source)
+    if any(hook and hook.command for _, hook in plan.hooks):  # so that a hook's timeout can end the wait for it
+        monkey.patch_subprocess()
+    visit = Visit(plan)
+    with ExitStack() as resources:
+        if plan.provider.source == "meter":
+            visit.meter = Meter(plan.provider, visit.run, visit.epoch, visit.see_provider_call)
+            visit.meter.start()
+            resources.callback(visit.meter.stop)
+        if plan.reference:
+            reference = ReferenceTarget(plan, visit.meter.url if visit.meter else None)
+            resources.callback(reference.stop)
+            visit.plan = reference.aim(plan)
+        yield visit
+
+
+class Caller:
+    """Sends to one target, and waits for each reply."""
+
+    def __init__(self, visit: Visit, target: Target, purpose: str) -> None:
+        self.visit, self.target, self._purpose = visit, target, purpose
+        self.params = params_for(target, request_text(visit.plan))
+        self.setups: list[Record] = []
+        self._steps = 0
+        self.channel = open_channel(Context(visit.plan, target, visit.run, 0, visit.epoch, self._keep, visit.scrub))
+
+    def meet(self, identity: str) -> Peer:
+        self.visit.spend(0)
+        return self.channel.preflight(identity)
+
+    def call(
+        self, identity: str, count: int = 1, tag: int = 0, params: dict[str, Any] | None = None, replica: int = 0
+    ) -> list[Record]:
+        """With a tag, they repeat the request that had it."""
+        visit = self.visit
+        visit.spend(count)
+        self._steps += 1
+        rows: list[Row] = []
+        batch = Batch(self._purpose, str(self._steps), params or self.params, (identity,), (replica,))
+        sender = self.channel.sender(batch, rows.append)
+        for _ in range(count):
+            visit.tags += 1
+            sender.send(visit.tags, tag or visit.tags, identity, replica, visit.now())
+        sender.drain()
+        return [Record._make(row) for row in rows]
+
+    def count_against_scope(self, records: list[Record], outcomes: Counter[str]) -> None:
+        """Hold the replies to the stop conditions. Without the meter, every answer counts as a provider call."""
+        visit, scope = self.visit, self.visit.plan.scope
+        slow = sum(record.done - record.sent > scope.stop.latency for record in records if scope and scope.stop.latency)
+        visit.guard.see_calls(visit.now(), outcomes, slow)
+        if not visit.provider_calls:
+            visit.guard.see_provider_calls(outcomes[ANSWERED])
+
+    def close(self) -> None:
+        self.channel.close()
+
+    def _keep(self, row: Row) -> None:
+        self.setups.append(Record._make(row))
+        self.visit.guard.spend(1)
