@@ -8,7 +8,7 @@ from operator import attrgetter
 from injflood.checks import limiters
 from injflood.checks.decisions import policy_of
 from injflood.checks.findings import Counts
-from injflood.checks.view import View
+from injflood.checks.view import ID, View
 from injflood.history import ANSWERED, BREAKER_OPEN, CANCELLED, ERROR, REFUSED, SILENT, UNKNOWN, Record
 
 _PERCENTILES = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
@@ -22,9 +22,7 @@ def count(view: View, experiment: str) -> Counts:
         outcomes[outcome] += number
         if outcome in REFUSED:
             rejections[code] += number
-    caused = (
-        [call for record in calls for call in view.provider_calls.get(record.id, ())] if view.provider_calls else None
-    )
+    caused = view.caused_by(calls) if view.provider_calls else None
     return Counts(
         sent=len(calls),
         answered=outcomes[ANSWERED],
@@ -44,7 +42,7 @@ def count(view: View, experiment: str) -> Counts:
 def _replayed(view: View, experiment: str, answered: int) -> int | None:
     calls = view.of(experiment)
     if any(map(attrgetter("receipt"), calls)):
-        return sum(call.id in view.replayed_from for call in calls) if view.replayed_from else 0
+        return sum(map(view.replayed_from.__contains__, map(ID, calls)))
     made = view.provider_count(experiment)
     if made is None:
         return None

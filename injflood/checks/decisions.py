@@ -19,6 +19,8 @@ Op = tuple[float, float, int, int]
 
 # Their rejections are the point of another check, which judges them.
 _JUDGED_ELSEWHERE = {"concurrency", "cancel", "budget", "outage", "breaker-restart", "breaker-neighbour"}
+_MAY_LOSE_STATE = ("outage", "breaker-restart")
+_LARGE = ("soak", "flood", "every-identity")
 _LISTINGS = ("tools/list", "server/discover")
 OPEN_ENDED = (UNKNOWN, CANCELLED)
 """We gave up on these, and the target may have decided on them at any later time."""
@@ -117,19 +119,23 @@ class Decisions:
 
     def _read_calls(self) -> None:
         view, add = self.view, self.calls.append
-        in_groups = {copy.id for group in view.duplicates for copy in group}
-        indexes = {}
-        plain = not view.provider_calls and not view.replayed_from
-        slack_of, tick = self._slack.get, self._tick
+        indexes = {copy.id: 0 for group in view.duplicates for copy in group}
+        slack_of, tick, caused = self._slack.get, self._tick, view.provider_calls.get
+        unmetered = not view.provider_calls and not view.replayed_from
         for index, record in enumerate(view.calls):
-            if record.id in in_groups:
+            if record.id in indexes:
                 indexes[record.id] = index
-            elif record.experiment in ("outage", "breaker-restart"):  # the limiter may have lost its state
+            elif record.experiment in _MAY_LOSE_STATE:
                 add(self._op(index, record, MAYBE))
                 self.rejections += [record] * (record.step == "trip" and record.outcome == REFUSED_BY_LIMIT)
-            elif plain and record.outcome == ANSWERED:
+            # The two common cases of _read_one come first, since a history may have millions of them.
+            elif unmetered and record.outcome == ANSWERED:
                 slack = slack_of(record.worker, tick)
                 add((record.sent - slack, record.done + slack, ADMITTED, index))
+            elif record.outcome == REFUSED_BY_LIMIT and record.experiment in _LARGE and not caused(record.id):
+                slack = slack_of(record.worker, tick)
+                add((record.sent - slack, record.done + slack, REJECTED, index))
+                self.rejections.append(record)
             else:
                 add(self._read_one(index, record))
         for group in view.duplicates:
@@ -140,7 +146,8 @@ class Decisions:
         earliest, latest, _, _ = self._op(index, record, MAYBE)
         calls = view.provider_calls.get(record.id)
         if calls and record.outcome not in REFUSED:
-            return earliest, max(earliest, min(latest, calls[0].start + self._tick)), ADMITTED, index
+            admitted_by = calls[0].start + self._tick
+            return earliest, admitted_by if earliest < admitted_by < latest else latest, ADMITTED, index
         if record.outcome == ANSWERED:
             from_store = record.id in view.replayed_from or (record.receipt and view.provider_calls)
             return earliest, latest, MAYBE if from_store else ADMITTED, index
@@ -160,18 +167,17 @@ class Decisions:
     def _read_duplicates(self, group: list[Record], indexes: dict[int, int]) -> None:
         """One decision serves them all, and it may have been made for any copy that was on its way by then."""
         view, replay = self.view, self.view.plan.expect.replay
-        start = min(self._op(0, copy, MAYBE)[0] for copy in group)
+        ops = [self._op(indexes[copy.id], copy, MAYBE) for copy in group]
+        start = min(ops)[0]
         first = min(group, key=DONE)
         answered = min((copy for copy in group if copy.outcome == ANSWERED), key=DONE, default=None)
         all_known = all(copy.outcome == ANSWERED or view.is_refused(copy) for copy in group)
         charged = any(limit.rejections_charged for limit in view.plan.expect.limit)
-        for copy in group:
-            index = indexes[copy.id]
-            op = self._op(index, copy, MAYBE)
+        for copy, op in zip(group, ops, strict=True):
             is_fresh = copy.receipt and copy.id not in view.replayed_from
             if copy is answered or is_fresh or (copy is first and all_known):
-                _, latest, kind, _ = self._read_one(index, copy)
-                self.calls.append((start, latest, kind, index))
+                _, latest, kind, _ = self._read_one(op[3], copy)
+                self.calls.append((start, latest, kind, op[3]))
             elif copy.outcome != ANSWERED:
                 self.calls += [op] * (charged or copy.outcome == BREAKER_OPEN or not view.is_refused(copy))
             elif replay and (copy.receipt or (op[1] < start + replay.ttl and not view.called_provider(copy))):

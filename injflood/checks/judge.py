@@ -1,9 +1,7 @@
 """Run every check over a history, and put the report together."""
 
-import gc
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from functools import cache
 
 from injflood.checks import counts, protocol
@@ -20,6 +18,7 @@ from injflood.checks.store import StoreChecks
 from injflood.checks.trust import assess
 from injflood.checks.view import View
 from injflood.history import ExperimentEnded, History, LeftOut, Record, RunEnded, RunStarted, TargetSeen
+from injflood.history.file import without_collection
 from injflood.plan import Plan
 
 Check = Callable[[View], Iterable[Finding]]
@@ -27,7 +26,7 @@ Check = Callable[[View], Iterable[Finding]]
 
 
 def judge(plan: Plan, history: History, checks: Iterable[Check] = ()) -> Report:
-    with _without_collection():
+    with without_collection():
         return _judge(plan, history, list(checks))
 
 
@@ -139,15 +138,3 @@ def _not_tested(history: History, views: list[View]) -> Iterator[NotTested]:
             yield NotTested(
                 view.target.name, "limit.before-provider", f"provider counts; {view.no_provider_counts('flood')}"
             )
-
-
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """The collector would scan a million live tuples again and again, and find no cycle among them."""
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collecting:
-            gc.enable()

@@ -1,9 +1,10 @@
 """One target's part of a history, with each request tied to its duplicates and its provider calls."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
-from operator import attrgetter
+from itertools import chain, compress
+from operator import attrgetter, eq
 
 from injflood.checks.findings import FAIL, INCONCLUSIVE, PASS, Evidence, Finding, Verdict
 from injflood.history import (
@@ -23,7 +24,7 @@ from injflood.history import (
 )
 from injflood.plan import Plan, Target
 
-SENT, DONE = attrgetter("sent"), attrgetter("done")
+ID, SENT, DONE = attrgetter("id"), attrgetter("sent"), attrgetter("done")
 _MOST_EVIDENCE = 60
 
 
@@ -126,20 +127,22 @@ class View:
         return originals
 
     @cached_property
-    def provider_calls(self) -> dict[int, list[ProviderCall]]:
+    def provider_calls(self) -> dict[int, tuple[ProviderCall, ...]]:
         """By request id: the calls that it caused, known by their receipt or their tag."""
-        if not self.history.provider_calls:
+        calls, replays = self.history.provider_calls, self.replayed_from
+        if not calls:
             return {}
-        by_tag = {call.tag: call for call in self.calls}
-        by_receipt = {call.receipt: call for call in self.calls if call.receipt and call.id not in self.replayed_from}
-        caused = defaultdict(list)
-        for call in self.history.provider_calls:
-            request = by_receipt.get(call.receipt) if call.receipt else None
+        by_receipt = {record.receipt: record for record in self.calls if record.receipt and record.id not in replays}
+        other_tags = {call.tag for call in calls if call.receipt not in by_receipt}
+        by_tag = {record.tag: record for record in self.calls if record.tag in other_tags} if other_tags else {}
+        caused: dict[int, tuple[ProviderCall, ...]] = {}
+        for call in calls:
+            request = by_receipt.get(call.receipt)
             if not request and call.tag in self.copies:
                 request = self._cause_among(self.copies[call.tag], call)
             if request := request or by_tag.get(call.tag):
-                caused[request.id].append(call)
-        return dict(caused)
+                caused[request.id] = (*caused[request.id], call) if request.id in caused else (call,)
+        return caused
 
     def _cause_among(self, copies: list[Record], call: ProviderCall) -> Record:
         earlier = [copy for copy in copies if self.earliest(copy) <= call.start] or copies[:1]
@@ -161,13 +164,16 @@ class View:
             record.outcome == SILENT and self.sees_tags and not self.called_provider(record)
         )
 
+    def caused_by(self, requests: list[Record]) -> list[ProviderCall]:
+        return list(chain.from_iterable(filter(None, map(self.provider_calls.get, map(ID, requests)))))
+
     def provider_count(self, experiment: str) -> int | None:
         """The experiment's provider calls, or None without evidence."""
         calls = self.of(experiment)
         if self.provider_calls:
             if calls and not self.sees_tags and self._has_strays(calls):
                 return None
-            return sum(len(self.provider_calls.get(call.id, ())) for call in calls)
+            return len(self.caused_by(calls))
         read = self.counter.get(experiment)
         if not read or (read.calls == 0 and not any(other.calls for other in self.counter.values())):
             return None
@@ -210,10 +216,10 @@ class View:
 
 def _repeated(records: list[Record], field: str) -> dict[int, list[Record]]:
     key = attrgetter(field)
-    groups: dict[int, list[Record]] = {value: [] for value, n in Counter(map(key, records)).items() if n > 1}
-    for record in records if groups else ():
-        if (group := groups.get(key(record))) is not None:
-            group.append(record)
+    values = sorted(map(key, records))  # nearly in order already, so cheaper than counting
+    groups: dict[int, list[Record]] = {value: [] for value in compress(values, map(eq, values, values[1:]))}
+    for record in compress(records, map(groups.__contains__, map(key, records))) if groups else ():
+        groups[key(record)].append(record)
     return groups
 
 

@@ -1,6 +1,7 @@
 """`injflood check RUN_DIR`: judge a stored run again. It sends nothing and writes nothing."""
 
 import argparse
+import gc
 import sys
 from pathlib import Path
 
@@ -15,6 +16,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("folder", metavar="RUN_DIR", type=Path, help="holds history.jsonl and plan.json")
     parser.add_argument("--json", action="store_true", help="print the report in the form of report.json")
     options = parser.parse_args(argv)
+    gc.disable()  # nearly all that is made from here on lives until the exit
     plan, history = read_run(options.folder)
     report = judge(plan, history)
     if options.json:

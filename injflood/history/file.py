@@ -1,8 +1,12 @@
 """history.jsonl: a header line, then a line for each record, provider call and event, in order of arrival."""
 
 import gc
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice, repeat
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar, get_type_hints
 
@@ -16,7 +20,11 @@ from injflood.history.records import OUTCOMES, ProviderCall, Record, Row
 FORMAT = 1
 MAX_LINE_BYTES = 16 * 1024 * 1024
 E = TypeVar("E", bound=Event)
+R = TypeVar("R", Record, ProviderCall)
 
+_HINTS: dict[type, list[Any]] = {kind: list(get_type_hints(kind).values()) for kind in (Record, ProviderCall)}
+_LINES_AT_ONCE = 500
+_OUTCOMES, _OUTCOME = frozenset(OUTCOMES), attrgetter("outcome")
 _PROVIDER = "provider"
 _LINE = orjson.OPT_APPEND_NEWLINE
 
@@ -52,20 +60,27 @@ def encode_event(event: Event) -> bytes:
     return orjson.dumps({"event": type(event).__name__, **vars(event)}, option=_LINE)
 
 
-def read_history(path: Path) -> History:
-    """Everything that can be read. A damaged line is noted, not fatal."""
-    history = History()
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """The collector would scan a million live tuples again and again, and find no cycle among them."""
     collecting = gc.isenabled()
-    gc.disable()  # a million tuples would be scanned again and again
+    gc.disable()
     try:
-        with path.open("rb") as file:
-            _check_header(path, file.readline(MAX_LINE_BYTES))
-            _read_lines(iter(lambda: file.readline(MAX_LINE_BYTES), b""), history)
-    except OSError as error:
-        raise RunFolderError(f"{path}: cannot be read ({error.strerror}). Give the folder of a run.") from None
+        yield
     finally:
         if collecting:
             gc.enable()
+
+
+def read_history(path: Path) -> History:
+    """Everything that can be read. A damaged line is noted, not fatal."""
+    history = History()
+    try:
+        with without_collection(), path.open("rb") as file:
+            _check_header(path, file.readline(MAX_LINE_BYTES))
+            _Reader(history).read(iter(partial(file.readline, MAX_LINE_BYTES), b""))
+    except OSError as error:
+        raise RunFolderError(f"{path}: cannot be read ({error.strerror}). Give the folder of a run.") from None
     return history
 
 
@@ -78,39 +93,56 @@ def _check_header(path: Path, line: bytes) -> None:
         raise RunFolderError(f"{path}: has format {version!r:.20}, and this injflood reads {FORMAT}. Upgrade it.")
 
 
-def _read_lines(lines: Iterable[bytes], history: History) -> None:
-    share = {"": ""}.setdefault  # one object for each repeated string halves the memory
-    outcomes = {outcome: outcome for outcome in OUTCOMES}
-    shapes: set[tuple[type, ...]] = set()
-    adapters: dict[str, TypeAdapter[Any]] = {}
-    make, add, loads = tuple.__new__, history.records.append, orjson.loads
-    for number, line in enumerate(lines, 2):
+class _Reader:
+    """Reads rows a few hundred at a time, column by column, which keeps the work out of Python's loop."""
+
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self._shared: dict[str, str] = {}  # one object for each repeated string halves the memory
+        self._adapters: dict[str, TypeAdapter[Any]] = {}
+
+    def read(self, lines: Iterator[bytes]) -> None:
+        first = 2
+        while chunk := list(islice(lines, _LINES_AT_ONCE)):
+            if not self._take(chunk):
+                numbered = enumerate(chunk, first)
+                self._history.damaged_lines += [at for at, line in numbered if line.strip() and not self._take([line])]
+            first += len(chunk)
+
+    def _take(self, lines: list[bytes]) -> bool:
+        """Adds all of the lines, or none."""
         try:
-            row = loads(line)
-            if type(row) is dict:
-                kind = row.pop("event")
-                if kind not in adapters:
-                    adapters[kind] = TypeAdapter(Event.kinds[kind])
-                history.events.append(adapters[kind].validate_python(row))
-                continue
-            shape = tuple(map(type, row))
-            if shape not in shapes:
-                _check_shape(row)
-                shapes.add(shape)
-            if shape[0] is str:
-                history.provider_calls.append(make(ProviderCall, row[1:]))
-                continue
-            row[1:6] = map(share, row[1:6], row[1:6])
-            row[9], row[10] = share(row[9], row[9]), share(row[10], row[10])
-            row[15], row[16] = outcomes[row[15]], share(row[16], row[16])
-            add(make(Record, row))
+            rows = list(map(orjson.loads, lines))
+            events = [self._event(row) for row in rows if type(row) is dict]
+            calls = self._rows(ProviderCall, [row[1:] for row in rows if type(row) is list and row[0] == _PROVIDER])
+            records = self._rows(Record, [row for row in rows if type(row) is list and row[0] != _PROVIDER])
         except (ValueError, TypeError, KeyError, IndexError):
-            if line.strip():
-                history.damaged_lines.append(number)
+            return False
+        if len(events) + len(calls) + len(records) < len(rows) or not _OUTCOMES.issuperset(map(_OUTCOME, records)):
+            return False
+        self._history.events += events
+        self._history.provider_calls += calls
+        self._history.records += records
+        return True
+
+    def _event(self, row: dict[str, Any]) -> Event:
+        kind = row.pop("event")
+        if kind not in self._adapters:
+            self._adapters[kind] = TypeAdapter(Event.kinds[kind])
+        event: Event = self._adapters[kind].validate_python(row)
+        return event
+
+    def _rows(self, kind: type[R], rows: list[list[Any]]) -> list[R]:
+        if not rows:
+            return []
+        columns: list[Iterable[Any]] = []
+        for column, hint in zip(zip(*rows, strict=True), _HINTS[kind], strict=True):
+            if not _all_are(hint, column):
+                raise TypeError(hint)
+            columns.append(map(self._shared.setdefault, column, column) if hint is str else column)
+        return list(map(tuple.__new__, repeat(kind), zip(*columns, strict=True)))
 
 
-def _check_shape(row: list[Any]) -> None:
-    kind, values = (ProviderCall, row[1:]) if row[0] == _PROVIDER else (Record, row)
-    for value, hint in zip(values, get_type_hints(kind).values(), strict=True):
-        if not (isinstance(value, hint) or (type(value) is int and isinstance(0.0, hint))):
-            raise TypeError(hint)
+def _all_are(hint: Any, values: Iterable[object]) -> bool:
+    # JSON does not tell 1.0 from 1.
+    return all(issubclass(float if each is int and hint is not int else each, hint) for each in set(map(type, values)))
