@@ -91,7 +91,11 @@ class StoreChecks:
         calls = self._view.of("tenants")
         if self._replay.scope == "global":
             lost = self._lost(claim, "tenants", "the neighbour's duplicate", "each identity has a store of its own")
-            return lost or (claim.holds("it was") if self._replayed("tenants") else claim.undecided("it got no answer"))
+            return lost or (
+                claim.holds("the neighbour got the same answer")
+                if self._replayed("tenants")
+                else claim.undecided("it got no answer")
+            )
         if self._served_from_store(calls[1:]):
             likely = 'the key leaves the identity out. If that is meant, set expect.replay.scope = "global"'
             return claim.fails("the neighbour got the first identity's answer", likely, calls, 1)

@@ -1,0 +1,25 @@
+"""Start Locust in this process, headless, on the locustfile that is installed with the package."""
+
+import sys
+from pathlib import Path
+
+from injflood.reports.exits import BAD_INPUT
+
+_LOCUSTFILE = Path(__file__).with_name("locustfile.py")
+
+
+def launch(argv: list[str]) -> int:
+    # Importing Locust monkey-patches the process, so nothing that opens a socket is imported before it.
+    import locust.main
+
+    ended: list[int] = []
+    locust.events.quit.add_listener(lambda exit_code: ended.append(exit_code))  # type: ignore[no-untyped-call]
+    sys.argv = ["injflood run", "--locustfile", str(_LOCUSTFILE), "--headless", *argv]
+    try:
+        locust.main.main()  # type: ignore[no-untyped-call]
+    except SystemExit as leaving:
+        # Locust refuses bad flags with 1 or -1, and 1 is kept for a failed check.
+        if leaving.code in (1, -1) and not ended:
+            return BAD_INPUT
+        raise
+    return 0
