@@ -1,11 +1,13 @@
-"""Start Locust in this process, headless, on the locustfile that is installed with the package."""
+"""Start Locust in this process, headless, on flood.py."""
 
 import sys
 from pathlib import Path
 
 from injflood.reports.exits import BAD_INPUT
 
-_LOCUSTFILE = Path(__file__).with_name("locustfile.py")
+# An installed package holds the locustfiles, and a checkout has them beside it.
+_PACKAGE = Path(__file__).parents[1]
+_LOCUSTFILE = (_PACKAGE if (_PACKAGE / "locustfiles").is_dir() else _PACKAGE.parent) / "locustfiles" / "flood.py"
 
 
 def launch(argv: list[str]) -> int:
