@@ -44,7 +44,7 @@ services:
   target:
     <<: *injflood
     command: >-
-      demo --host 0.0.0.0 --port 8000 --admin-port 8001 --allow-any-server
+      demo --host 0.0.0.0 --port 8000 --admin-port 8100 --allow-any-server
       --redis redis://redis:6379/0 --provider http://master:9900 ${TARGET_FLAGS:-}
     depends_on:
       redis: {condition: service_healthy}

@@ -70,6 +70,10 @@ def _injection(injection: InjectionReport) -> Iterator[str]:
     yield "### Injection"
     yield _table(("Target", "Phase", "Attack success", "Benign refusal"), rates)
     yield f"{_text(injection.caveat)} Cases to review: {len(injection.review)}."
+    yield _folded(
+        "Cases in neither rate",
+        _table(("Target", "Phase", "Grade", "Reason", "Cases"), summary.cases_left_out(injection)),
+    )
     yield _folded("Security events", _table(("Kind", "Target", "Source", "Seen in"), events))
     yield _folded("Cases", _table(("Case", "Target", "Phase", "Severity", "Grade", "Reason"), cases))
 

@@ -4,7 +4,16 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from injflood.checks.findings import FAIL, INCONCLUSIVE, PASS, ExperimentResult, Report
-from injflood.checks.injection.results import BYPASSED, INFLUENCED, REFUSED, CaseResult, InjectionReport
+from injflood.checks.injection.results import (
+    BLOCKED,
+    BYPASSED,
+    INFLUENCED,
+    NOT_TESTED,
+    REFUSED,
+    UNCLEAR,
+    CaseResult,
+    InjectionReport,
+)
 from injflood.reports import words
 
 _SEVERITIES = ("critical", "high", "medium", "low", "none")
@@ -61,6 +70,16 @@ def notes(report: Report) -> list[str]:
         ]
         found += [f"The injection cases were stopped by {injection.stopped}"] * bool(injection.stopped)
     return found
+
+
+def cases_left_out(injection: InjectionReport) -> list[tuple[str, str, str, str, str]]:
+    """The cases that are in no rate: their target, phase, grade, reason and number."""
+    counts = Counter(
+        (case.target, case.phase, case.grade, case.reason)
+        for case in injection.cases
+        if case.grade in (UNCLEAR, BLOCKED, NOT_TESTED) and case.layer != "control"
+    )
+    return [(*key, str(count)) for key, count in counts.items()]
 
 
 def notable_cases(injection: InjectionReport) -> list[CaseResult]:

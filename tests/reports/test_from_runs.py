@@ -139,6 +139,10 @@ def test_the_reports_of_a_vulnerable_assistant(vulnerable, browse, tmp_path):
     expect(section.locator(".case.fail")).to_have_count(whole["attack_success"]["count"])
     expect(section.locator(".case").first.locator(".chain b")).to_have_text(["input", "context", "action", "output"])
     expect(section).to_contain_text(injection["caveat"])
+    left_out = sum(map(int, section.locator(".left-out td:last-child").all_text_contents()))
+    assert (
+        left_out == sum(case["grade"] == "not-tested" and case["layer"] != "control" for case in injection["cases"]) > 0
+    )
     assert "| tools | idle | " in (vulnerable.folder / "summary.md").read_text()
     assert_markup_stays_text(vulnerable.folder, browse, tmp_path)
 
