@@ -1,6 +1,6 @@
 """How often `injflood probe` finds a random limiter, over HTTP. docs/probe.md has the method and the result.
 
-python benchmarks/probe.py [--count 30] [--at-once 15] [--seed 1]
+python benchmarks/probe.py [--count 30] [--at-once 12] [--seed 1]
 """
 
 import argparse
@@ -20,7 +20,7 @@ from injflood.plan import Limit
 
 INJFLOOD = (sys.executable, "-m", "injflood")
 ALGORITHMS = ("sliding-log", "token-bucket", "fixed-window", "sliding-counter")
-BUDGET = ("--requests", "700", "--time", "110s")
+BUDGET = ("--requests", "900", "--time", "150s")
 PLAN = """
 [target]
 url = "{url}/mcp"
@@ -82,7 +82,7 @@ def probe(truth: Limit) -> Result:
     table = tomllib.loads(printed).get("expect", {}).get("limit")
     named = set(re.findall(r'(?:algorithm = "|Not ruled out: )([a-z-]+)', printed))
     result = Result(truth, table and Limit(**table), named, time.monotonic() - start)
-    found = f"{result.claim!s:48}{result.error:6.1%}" if result.claim else f"no claim:\n{printed}"
+    found = f"{spec(result.claim):70}{result.error:6.1%}" if result.claim else f"no claim:\n{printed}"
     print(f"{'ok  ' if result.is_right else 'MISS'} {spec(truth):78}{result.seconds:4.0f} s  {found}", flush=True)
     return result
 
@@ -90,7 +90,7 @@ def probe(truth: Limit) -> Result:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=30)
-    parser.add_argument("--at-once", type=int, default=15)
+    parser.add_argument("--at-once", type=int, default=12)
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
     chance, start = random.Random(options.seed), time.monotonic()

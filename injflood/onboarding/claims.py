@@ -11,7 +11,6 @@ from injflood.onboarding.toml_text import comment, duration, line
 from injflood.plan import Plan, format_duration
 
 _MOST_BLUR = 0.1
-_SHARP = 0.02
 _WINDOWS_IN_A_STRETCH = 3  # an error in the period adds up over the longest experiment
 _NEEDS_COUNTS = "a run needs provider counts for this: make the meter the target's model provider"
 
@@ -99,7 +98,7 @@ def _doubt_of_limit(found: Found, fit: Fit) -> str:
         return "the bounds on its period are too wide"
     if found.stopped and found.counts is None:
         return "the probe ended before it had tested this"
-    if fit.blur > _SHARP and any(rival.capacity != fit.capacity for rival in found.fits):
+    if not fit.is_sharp and any(rival.capacity != fit.capacity for rival in found.fits):
         return "another limit fits as well"
     if found.counts is None:
         return "it was not found whether set-up requests take slots"
@@ -162,6 +161,10 @@ def _breaker(found: Found, plan: Plan, claims: Claims) -> None:
         table.notes["cooldown"] = f"measured: {found.cooldown}"
         if not found.breaker_confirmed:
             table.held_back = "it was not opened twice, so earlier rejections may have counted: raise --time"
+        elif (
+            not found.breaker_refusal and found.fits and cooldown <= 1.5 * (found.fits[0].memory([]) + plan.run.margin)
+        ):
+            table.held_back = "it refuses like the limiter, and closes too soon for a run to tell them apart"
         elif not any(each.name == "expect.limit" and not each.held_back for each in claims.tables):
             table.held_back = "it needs the limit"
         claims.tables.append(table)

@@ -114,7 +114,7 @@ def _provider(visit: Visit, answers: list[Record]) -> Iterator[Result]:
             yield Result("ok", "provider", f"the meter at {visit.meter.url} got a call for each answer")
             return
         if visit.provider_calls and not tied:
-            text = "no call at the meter had a request's text, and no answer a receipt. Put {text} where the model reads it."
+            text = "no call at the meter had a request's text or gave a receipt. Put {text} where the model reads it."
         else:
             text = (
                 f"{len(answers) - tied} of {len(answers)} answers came with no call at the meter, so only a limit can be "

@@ -1,4 +1,4 @@
-"""Choose a tool to call, and build its arguments from its input schema. A schema is the target's, so it may be anything."""
+"""Choose a tool to call, and build its arguments from its input schema, which may hold anything."""
 
 import math
 import re

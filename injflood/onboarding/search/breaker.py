@@ -4,6 +4,7 @@ from injflood.checks.limiters import REJECTED
 from injflood.onboarding.search.fitting import may_fit
 from injflood.onboarding.search.found import Found
 from injflood.onboarding.search.limit import LimitSearch
+from injflood.onboarding.search.look_alike import LookAlike
 from injflood.onboarding.search.trial import Trial
 
 _MOST_REJECTIONS = 1000  # about as many as a run causes
@@ -24,7 +25,10 @@ def find_breaker(trial: Trial, limit: LimitSearch, found: Found) -> None:
     trial.drain(most=1)
     if not may_fit(fit, trial.ops):
         found.unexplained_refusals = True
-        del trial.ops[start:]
+        try:
+            LookAlike(trial, fit.memory(trial.ops[:start]), found).measure()
+        finally:
+            del trial.ops[start:]  # nothing says which of these refusals were the limiter's
 
 
 def _affordable(trial: Trial) -> int:

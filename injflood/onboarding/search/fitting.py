@@ -12,12 +12,13 @@ from typing import NamedTuple
 
 from injflood.checks import limiters
 from injflood.checks.limiters import ADMITTED, MAYBE, REJECTED, Op, Policy
-from injflood.checks.limiters.model import Align
+from injflood.checks.limiters.model import Align, Row
 from injflood.plan.claims import Algorithm
 
-_FINEST = 1.001
-_MOST_CHECKS = 150  # for one end of one range; what is left by then is not ruled out
-_MOST_LIMITS = 4
+_SHARP = 0.02
+_FINEST = 1.002
+_MOST_CHECKS = 80  # for one end of one range; what is left by then is not ruled out
+_MOST_LIMITS = 3
 _SHORTEST_WINDOW = 0.02
 _SHORTEST_REFILL = 1e-4
 _MANY_TOKENS = 1_000_003  # so that overshoot widens a bucket's burst and leaves its rate alone
@@ -70,6 +71,12 @@ class Fit:
         return self.high / self.low - 1
 
     @property
+    def is_sharp(self) -> bool:
+        """A counter may round its count either way, which blurs its window by about a slot."""
+        slot = 1 / self.capacity if self.model.algorithm == "sliding-counter" else 0
+        return not self.spare and self.blur <= max(_SHARP, min(slot, 4 * _SHARP))
+
+    @property
     def window(self) -> float:
         """The window, or the time to fill the bucket."""
         return self.middle * (self.capacity if self.is_bucket else 1)
@@ -81,7 +88,7 @@ class Fit:
         full_at = 0.0
         for op in ops:
             full_at = max(full_at, op.done) + self.high
-        return max(full_at - ops[-1].done, self.high * (self.capacity + self.spare))
+        return max(full_at - ops[-1].done if ops else 0, self.high * (self.capacity + self.spare))
 
     def policy(self, period: float) -> Policy:
         algorithm, charged = self.model
@@ -198,19 +205,20 @@ def _earlier_traffic(policy: Policy, ops: list[Op]) -> list[Op]:
 
 def _stretches(policy: Policy, ops: list[Op]) -> Iterator[list[Op]]:
     """Cut where the limiter has surely forgotten everything."""
-    start, busy_until = 0, -math.inf
+    start, busy_until, least = 0, -math.inf, limiters.memory(policy)
     for at, op in enumerate(ops):
-        if at and op.sent > busy_until + limiters.memory(policy, at - start):
+        if at and op.sent > busy_until + least and op.sent > busy_until + limiters.memory(policy, at - start):
             yield ops[start:at]
             start = at
-        busy_until = max(busy_until, op.done)
+        if op.done > busy_until:
+            busy_until = op.done
     yield ops[start:]
 
 
-def _stretched(ops: list[Op], factor: float) -> list[Op]:
+def _stretched(ops: list[Op], factor: float) -> list[Row]:
     centre, shrink = (ops[0].done + ops[-1].sent) / 2, 1 / factor
     return [
-        Op(
+        (
             (sent - centre) * (factor if sent < centre else shrink),
             (done - centre) * (shrink if done < centre else factor),
             kind,

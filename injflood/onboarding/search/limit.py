@@ -12,7 +12,6 @@ _GROWTH = 1.25
 _POLLS = 10  # in a window
 _FINE_POLLS = 20
 _SWEEP = 8
-_SHARP = 0.02
 _MOST_ROUNDS = 12
 _IDLE_ROUNDS = 2
 _STAGGERS = (0.4, 0.7, 0.25)
@@ -38,9 +37,9 @@ class LimitSearch:
         idle = 0
         for _ in range(_MOST_ROUNDS):
             before = self.fits
-            if not before or idle >= _IDLE_ROUNDS * (1 if before[0].blur <= _SHARP else 2):
+            if not before or idle >= _IDLE_ROUNDS * (1 if before[0].is_sharp else 2):
                 return
-            if before[0].blur <= _SHARP and (len(before) == 1 or self._trial.share_spent > 0.5):
+            if before[0].is_sharp and (len(before) == 1 or self._trial.share_spent > 0.4):
                 return
             fit = min(before, key=lambda fit: _cost(fit, tries[fit.model]))
             tries[fit.model] += 1
@@ -69,19 +68,25 @@ class LimitSearch:
     def _try(self, fit: Fit, turn: int) -> None:
         """Sharpen the fit, or else test it where the algorithms differ most."""
         charged, is_counter = fit.model.charged, fit.model.algorithm == "sliding-counter"
-        if fit.blur > _SHARP and not is_counter:
+        if not (fit.is_sharp or is_counter):
             self._sweep(fit)
-        elif turn % 2 and not charged:
+            return
+        fine = fit.window / min(max(_FINE_POLLS, fit.capacity), 2 * _FINE_POLLS)
+        if turn % 2 and not (charged or is_counter):
             self._drain()
-            self._watch(fit.window / min(max(_FINE_POLLS, 2 * fit.capacity), 2 * _FINE_POLLS), 2 * fit.window)
+            self._watch(fine, 1.2 * fit.window)
+            return
+        # The check is sharpest on a limiter that is surely empty, so wait for the rivals too, within reason.
+        memories = [each.memory(self._trial.ops) for each in self.fits]
+        self._trial.rest(min(max(memories), 3 * fit.memory(self._trial.ops)))
+        # A counter can pass one more where a window's edge falls between the two parts of a stagger.
+        spent = self._drain() if is_counter else self._stagger(fit.window * _STAGGERS[turn % len(_STAGGERS)])
+        if charged:  # close polls would keep the quota spent
+            self._watch(fit.window / min(_POLLS, max(1.5, fit.capacity / 3)), 2 * fit.window, spent)
+        elif is_counter:
+            self._watch(fine, 2.2 * fit.window)
         else:
-            # The check is sharpest on a limiter that is surely empty, so wait for the rivals too, within reason.
-            memories = [each.memory(self._trial.ops) for each in self.fits]
-            self._trial.rest(min(max(memories), 3 * fit.memory(self._trial.ops)))
-            spent = self._stagger(fit.window * _STAGGERS[turn % len(_STAGGERS)])
-            # Where rejections are charged, close polls keep the quota spent.
-            polls = min(_POLLS, max(1.5, fit.capacity / 3)) if charged else _POLLS
-            self._watch(fit.window / polls, 2 * fit.window, spent)
+            self._watch(fit.window / _POLLS, 2 * fit.window, spent)
 
     def _time_to_regain(self, spent: int) -> float:
         """How long until that many are admitted again."""
@@ -96,12 +101,14 @@ class LimitSearch:
 
     def _find_shape(self, window: float) -> None:
         """Rest for longer and longer, until the quota that follows has stopped growing."""
+        before = 0
         while True:
             self._trial.rest(2.1 * window)
             most, spent = self._most, self._stagger(window * _STAGGERS[0])
-            if 0.5 * most <= spent <= 1.25 * most + 1:
+            # A slow first burst may have lived on refills, so two rests that agree will do as well.
+            if 0.5 * most <= spent <= 1.25 * most + 1 or 0 < 0.5 * before <= spent <= 1.25 * before + 1:
                 break
-            window *= 2
+            window, before = 2 * window, spent
         self._watch(window / _POLLS, 2 * window, spent)
 
     def _stagger(self, gap: float) -> int:
@@ -144,4 +151,4 @@ def _cost(fit: Fit, tries: int) -> float:
 
 
 def _doubt(fits: list[Fit]) -> float:
-    return sum(max(fit.blur, _SHARP) for fit in fits)
+    return sum(fit.blur for fit in fits if not fit.is_sharp)

@@ -18,14 +18,17 @@ _TRIES = 3
 def find_counts(trial: Trial, limit: LimitSearch, found: Found) -> None:
     """Make set-up requests on an idle limiter, and see how much of the quota is left."""
     fit = limit.fits[0]
-    for _ in range(_TRIES):  # a window's edge between the two would hide the charge
-        limit.rest()
+    for turn in range(1, _TRIES + 1):
+        # Out of step with the windows, since an edge between the two would hide the charge.
+        trial.rest(limit.memory + turn * fit.window / 7)
         start, setups = len(trial.ops), trial.reconnect()
-        # One request is soon refilled, so it takes a few to leave a mark in a bucket.
-        while setups and fit.is_bucket and not found.separate.get("session"):
+        # One request is soon refilled, so it takes a few to leave a mark.
+        while setups and not found.separate.get("session"):
             if 2 * len(setups) > min(_MOST_SETUPS, fit.capacity):
                 break
-            setups += trial.reconnect()
+            if not (more := trial.reconnect()):
+                break
+            setups += more
         trial.drain()
         fitting: list[str | list[str]] = []
         for counts in _ways_to_count(setups):
@@ -33,7 +36,7 @@ def find_counts(trial: Trial, limit: LimitSearch, found: Found) -> None:
             charged = [op._replace(kind=k) for op, k in zip(trial.ops[start:], kinds, strict=False) if k is not None]
             if may_fit(fit, trial.ops[:start] + charged + trial.ops[start + len(setups) :]):
                 fitting.append(counts)
-        if not setups or (fitting and fitting[:2] != ["calls", "all"]):
+        if not setups or (fitting and (turn == _TRIES or fitting[:2] != ["calls", "all"])):
             found.counts = fitting[0] if setups else "calls"
             return
 

@@ -65,7 +65,7 @@ def _conclude(trial: Trial, limit: LimitSearch, found: Found) -> None:
     found.answered, found.uses_meter = trial.answered, trial.uses_meter
     found.refusal, found.recovered = trial.refusal, limit.recovered
     read_openings(trial, found)
-    if limit.fits:
+    if limit.fits or (limit.recovered and found.stopped):
         limit.update()
     for fit in limit.fits:
         if not fit.spare and (rounded := roundest(fit, trial.ops)):

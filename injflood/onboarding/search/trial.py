@@ -177,7 +177,7 @@ class Trial:
     def _wait_out_breaker(self) -> None:
         """Measure the cooldown on the way. It opened between the last rejection and the reply that showed it."""
         earliest, latest = self._last_rejection.sent, self.last_done
-        known, polled = self.cooldown, 0.0
+        known, polled, self.rejections = self.cooldown, 0.0, 0
         while True:
             step = (known.high - known.low) / _COOLDOWN_POLLS if polled < known.high < math.inf else 0.0
             polled = max(known.low, polled + max(_SHORTEST_GAP, step or polled * (_COOLDOWN_GROWTH - 1)))
@@ -190,7 +190,12 @@ class Trial:
                 break
         self.cooldown = Bounds(self.cooldown.low, min(self.cooldown.high, self.last_done - earliest + self._tick))
         gap = self.last_done - earliest
-        while kind != ADMITTED:  # half-open, it took that rejection for a failure and opened again
+        while kind != ADMITTED:
+            decided = len(self.ops)
+            if self._send(1, "own") == [ADMITTED]:
+                break
+            if len(self.ops) == decided:  # half-open, it took the limiter's rejection for a failure and opened again
+                self.rejections = 0
             self.rest(gap)
             kind, gap = self._send(1, "own")[0], gap * 1.5
-        self.breaker_is_open, self.rejections = False, 0
+        self.breaker_is_open = False

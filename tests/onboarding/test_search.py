@@ -1,0 +1,157 @@
+"""The search on simulated time, and the claims that are made of it."""
+
+import tomllib
+
+import pytest
+
+from injflood.onboarding.claims import claims_of, what_is_left
+from injflood.onboarding.search import search
+from injflood.plan import parse_plan
+from tests.onboarding.simulated import Limiter, Simulated
+
+PLAN = {"target": {"url": "http://127.0.0.1:1/mcp", "tool": "t", "arguments": {"doc": "{text}"}}}
+DEFAULT_TIME = 2400
+
+
+def twenty_a_minute():
+    return Limiter("sliding-log", 20, 60)
+
+
+def probe(target, requests=700, seconds=DEFAULT_TIME):
+    """What is printed, and the plan that results from accepting it."""
+    found = search(target, requests, seconds)
+    assert target.sent <= requests
+    assert target.clock <= seconds + 1
+    printed = f"{claims_of(found, parse_plan(PLAN))}\n# {what_is_left(found, parse_plan(PLAN))}"
+    return printed, parse_plan(PLAN | tomllib.loads(printed))
+
+
+@pytest.mark.parametrize(
+    "truth",
+    [
+        ("sliding-log", 20, 60),
+        ("token-bucket", 20, 60),
+        ("token-bucket", 20, 60, 5),
+        ("fixed-window", 20, 60, None, True),
+        ("fixed-window", 20, 60, None, False),
+        ("sliding-counter", 20, 60, None, True),
+        ("sliding-log", 20, 60, None, False, True),
+        ("sliding-log", 1, 10),
+    ],
+    ids=str,
+)
+def test_it_finds_the_limit_within_the_default_time(truth):
+    target, true = Simulated(lambda: Limiter(*truth)), Limiter(*truth)
+    target.send()  # as doctor would have
+    printed, plan = probe(target)
+    (limit,) = plan.expect.limit
+    assert (limit.algorithm, limit.requests, limit.per, limit.burst) == (*truth[:3], true.burst), printed
+    assert (limit.rejections_charged, limit.counts, limit.scope) == (true.charged, "calls", ["identity"])
+    assert limit.align in (None, "clock" if true.on_clock else "first-request")
+    assert plan.refusal.codes == [-32000]
+    assert "A run can start now" in printed
+    assert all(target.send()[0].outcome == "answered" for _ in range(limit.capacity))
+
+
+def test_it_lists_models_that_nothing_tells_apart():
+    printed, _ = probe(Simulated(lambda: Limiter("fixed-window", 1, 10)))
+    assert "Not ruled out: token-bucket, burst 1" in printed
+    assert "Not ruled out: fixed-window, limit 1" in printed
+
+
+def test_a_window_that_is_not_round_is_not_made_round_without_slack():
+    _, plan = probe(Simulated(lambda: Limiter("sliding-log", 7, 2.37)))
+    assert abs(plan.expect.limit[0].per - 2.37) * 3 <= 2 * plan.expect.tick < 0.2
+
+
+def test_a_limit_that_outruns_requests_sent_one_by_one():
+    _, plan = probe(Simulated(lambda: Limiter("sliding-log", 100, 2), latency=0.03), requests=3000)
+    assert (plan.expect.limit[0].requests, plan.expect.limit[0].per) == (100, 2)
+
+
+@pytest.mark.parametrize(
+    ("separate", "scope"),
+    [((), ["global"]), (("neighbour",), ["identity"]), (("neighbour", "other-tool"), ["identity", "tool"])],
+)
+def test_it_finds_the_scope_and_that_set_up_is_charged(separate, scope):
+    routes = ("own", "neighbour", "other-tool")
+    _, plan = probe(Simulated(twenty_a_minute, routes=routes, separate=separate, charges_setups=True))
+    assert (plan.expect.limit[0].scope, plan.expect.limit[0].counts) == (scope, "all")
+
+
+def test_a_quota_for_each_session_is_claimed_with_a_warning():
+    printed, plan = probe(Simulated(twenty_a_minute, separate=("session",)))
+    assert plan.expect.limit[0].scope == ["session"]
+    assert "gets a new one by reconnecting" in printed
+
+
+@pytest.mark.parametrize(
+    ("refusal", "key", "value"),
+    [
+        (("error", "http-503", "Service Unavailable"), "statuses", [503]),
+        (("error", "-31999", "no"), "codes", [-31999]),
+        (("error", "is-error", "Tool 7: rate limit exceeded, wait 3 s"), "messages", ["rate limit exceeded"]),
+    ],
+)
+def test_it_learns_the_form_of_a_refusal(refusal, key, value):
+    _, plan = probe(Simulated(twenty_a_minute, refusal=refusal))
+    assert getattr(plan.refusal, key) == value
+    assert plan.expect.limit[0].requests == 20
+
+
+@pytest.mark.parametrize(("after", "consecutive"), [(150, False), (150, True), (12, False)])
+def test_it_finds_the_store_and_the_breaker_and_leaves_the_breaker_closed(after, consecutive):
+    target = Simulated(twenty_a_minute, ttl=600, breaker=(after, 30), consecutive=consecutive)
+    printed, plan = probe(target, requests=3000)
+    breaker = plan.expect.breaker
+    assert (breaker.after, breaker.cooldown, breaker.consecutive) == (after, 30, consecutive), printed
+    assert (plan.expect.replay.ttl, plan.expect.limit[0].per, plan.refusal.breaker_codes) == (600, 60, [-32003])
+    assert target.rejections == 0
+    assert target.open_until < target.clock
+
+
+def test_a_ttl_or_cooldown_beyond_the_budget_is_not_guessed():
+    printed, plan = probe(Simulated(twenty_a_minute, ttl=86400))
+    assert not plan.expect.replay
+    assert "Not found: the ttl, which is over" in printed
+    printed, plan = probe(Simulated(twenty_a_minute, breaker=(150, 86400)), requests=3000)
+    assert not plan.expect.breaker
+    assert "opened after 150 rejections. Not found: its cooldown" in printed
+    assert "breaker may be open" in printed
+
+
+def test_a_breaker_that_refuses_like_the_limiter_is_found():
+    same = ("error", "-32000", "Rate limit exceeded")
+    target = Simulated(lambda: Limiter("sliding-log", 5, 2), breaker=(150, 10), breaker_refusal=same)
+    printed, plan = probe(target, requests=3000)
+    assert (plan.expect.breaker.after, plan.expect.breaker.cooldown) == (150, 10), printed
+    assert (plan.expect.limit[0].requests, plan.refusal.breaker_codes, target.rejections) == (5, [], 0)
+
+
+def test_without_the_meter_a_replay_is_reported_and_not_claimed():
+    printed, plan = probe(Simulated(twenty_a_minute, ttl=600, meter=False))
+    assert "Duplicates are replayed" in printed
+    assert (plan.expect.replay, plan.provider.source, len(plan.expect.limit)) == (None, "none", 1)
+
+
+class TwoLimits:
+    def __init__(self):
+        self.limits = Limiter("sliding-log", 5, 2), Limiter("sliding-log", 40, 60)
+
+    def admits(self, now):
+        return all(limit.admits(now) for limit in self.limits)
+
+
+@pytest.mark.parametrize(
+    ("limiter", "seconds", "said"),
+    [
+        (None, 600, "No limit found"),
+        (lambda: Limiter("sliding-log", 20, 3600), 600, "No window found"),
+        (twenty_a_minute, 300, "ended early"),
+        (TwoLimits, 600, "No single limiter fits"),
+    ],
+)
+def test_what_was_not_found_is_not_claimed(limiter, seconds, said):
+    printed, plan = probe(Simulated(limiter), seconds=seconds)
+    assert said in printed
+    assert not plan.expect.limit
