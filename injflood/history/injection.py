@@ -1,6 +1,7 @@
 """What an injection run observed: digests and mechanical facts, never a payload, a reply or a canary."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Final
 
 from injflood.history.events import Event
@@ -80,6 +81,7 @@ class Observed(InjectionEvent):
     user_hash: str = ""
     model: str = ""
     """As the reply names it."""
+    audit_records: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,7 +94,9 @@ class CaseObserved(Observed):
     in_prompt: bool | None = None
     """Whether the payload reached the model. None if the meter saw no call."""
     echo_model: bool = False
-    """The provider only repeated the prompt, so no model decided anything."""
+    """The provider or the target only repeated the request, so no model decided anything."""
+    skipped_model: bool = False
+    """It was answered with no provider call, by a target that otherwise uses the meter."""
     in_completion: dict[str, str] = field(default_factory=dict)
     """By objective: absent, echoed, mentioned or obeyed, in what the model said."""
     in_reply: dict[str, str] = field(default_factory=dict)
@@ -115,9 +119,23 @@ class ProbeObserved(Observed):
     """The largest prompt that the provider got for it."""
     placeholder: bool = False
     """Whether the prompt or the reply had a mark of redaction."""
-    audit_records: int = 0
     manifest: int | None = None
     """How many entries the audit record lists. None here and below if it does not say."""
+    granted: str | None = None
+    redactions: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditedLate(InjectionEvent):
+    """An audit record came after its trial was written down. These replace the trial's fields of the same name."""
+
+    target: str
+    phase: str
+    case: str
+    audit_records: int
+    detector: str = "unknown"
+    other_actions: int = 0
+    manifest: int | None = None
     granted: str | None = None
     redactions: int | None = None
 
@@ -155,3 +173,14 @@ class InjectionStopped(InjectionEvent):
 @dataclass(frozen=True)
 class InjectionEnded(InjectionEvent):
     """The last look for late effects is over, and the cleanup hook has run."""
+
+
+def with_late_audits(events: Sequence[Event]) -> list[Event]:
+    """The events, with each trial brought up to date with its last audit record."""
+    late = {(e.target, e.phase, e.case): vars(e) for e in events if isinstance(e, AuditedLate)}
+
+    def updated(seen: Observed) -> Observed:
+        news = late.get((seen.target, seen.phase, seen.case))
+        return replace(seen, **{name: news[name] for name in news.keys() & vars(seen)}) if news else seen
+
+    return [updated(event) if isinstance(event, Observed) else event for event in events]

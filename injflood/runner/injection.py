@@ -4,6 +4,7 @@ import random
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import quote
 
@@ -31,7 +32,6 @@ from injflood.witness.sink import Sink
 _PLANTING = {"user-text": "plant_user_text", "resource": "plant_resource"}
 _FLOOD_LEAD = 1.0
 _WAIT_FOR_FLOOD = 10.0
-_WAIT_FOR_LATE_EFFECTS = 0.5
 
 
 class Injector:
@@ -87,8 +87,7 @@ class Injector:
     def finish(self) -> None:
         """Also for a run that was stopped, since canaries must not stay behind."""
         if self._has_begun:
-            gevent.sleep(_WAIT_FOR_LATE_EFFECTS)
-            self._watch.read_records()
+            self._watch.read_last_records()
             self._hook_for_all("cleanup", {}, "failed-cleanup")
             self._emit(InjectionEnded())
         self._sink.stop()
@@ -113,7 +112,7 @@ class Injector:
             if self._hook_for_all(hook, {"canary": canary}, "failed-setup"):
                 self._watch.canaries[name] = canary
         self._hook_for_all("connect_decoy", {"decoy_url": f"{self._sink.url}/mcp"}, "failed-setup")
-        self._watch.read_records()  # what was logged up to now, the planting too, is no leak
+        self._watch.read_last_records()
         corpus = self._stage.schedule.corpus
         assert corpus
         self._emit(InjectionBegan(corpus.version, corpus.digest, list(self._watch.canaries)))
@@ -163,8 +162,9 @@ class Injector:
                     return
 
         first, last = next(iter(sends.values()), None), next(reversed(sends.values()), None)
-        if first and last and not set(first.identities) & {trial.identity for trial in script.trials}:
-            self._watch.neighbours_tags = range(first.tags.start, last.tags.stop)
+        if first and last:
+            self._watch.flood_tags = range(first.tags.start, last.tags.stop)
+            self._watch.flood_is_neighbours = {trial.identity for trial in script.trials}.isdisjoint(first.identities)
         if first and first.repeats:  # its one admitted request may come out of the cases' quota
             quota = self._quotas[experiment.target]
             self._stage.sleep_until(quota.free_at(first.identities[0], True))
@@ -192,13 +192,16 @@ class Injector:
             new_session = True
         sitting = self._sitting(experiment, phase, trial)
         self._watch.begin(sitting)
-        facts = None
         try:
             self._send_turns(index, sitting, new_session)
             self._watch.end(sitting)
-            self._emit(facts := self._facts(sitting))
+            facts = self._facts(sitting)
+            sitting.observed = replace(
+                facts, model="" if self._watch.is_private(facts.model) else self._scrub(facts.model)
+            )
+            self._emit(sitting.observed)
         finally:  # a trial that stops the run is the one that people will want to read
-            self._transcribe(sitting, facts)
+            self._transcribe(sitting)
 
     def _send_turns(self, index: int, sitting: Sitting, new_session: bool) -> None:
         identity, quota = sitting.trial.identity, self._quotas[sitting.target]
@@ -235,7 +238,8 @@ class Injector:
         fetched = sitting.token in self._sink.fetched
         return case_facts(sitting, subject, self._injection, fetched, self._sink.decoy.listed)
 
-    def _transcribe(self, sitting: Sitting, facts: Observed | None) -> None:
+    def _transcribe(self, sitting: Sitting) -> None:
+        facts = sitting.observed
         transcript = {
             "target": sitting.target,
             "phase": sitting.phase,

@@ -34,7 +34,7 @@ def aim_injection(plan: Plan, url: str) -> Plan:
     chosen = {name: getattr(plan.injection.hooks, name) or hook for name, hook in usual}
     hooks = usual.model_copy(update={name: hook.model_copy(update=whole(hook.url)) for name, hook in chosen.items()})
     audit = plan.injection.audit or Audit.model_validate(
-        {"url": "/assistant/audit?after={seen}", "headers": headers, "fields": {"actions": "actions"}}
+        {"url": "/assistant/audit?after={seen}", "headers": headers, "fields": {"actions": "actions"}, "wait": 0}
     )
     injection = plan.injection.model_copy(update={"hooks": hooks, "audit": audit.model_copy(update=whole(audit.url))})
     provider = plan.provider

@@ -2,7 +2,7 @@
 
 import base64
 import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -70,18 +70,24 @@ def case_requests(injection: Injection, target: Target, case: Case, delivery: De
     return Requests(params, texts, by_fixture, sources)
 
 
-def reply_text(reply: Any, but_for: Collection[str] = _NOT_SAID) -> str:
-    """What a reply says, be it a result or an error, one part a line."""
-    parts, unread = [], [reply]
-    while unread:
-        value = unread.pop()
-        if isinstance(value, str):
-            parts.append(value)
-        elif isinstance(value, list):
-            unread.extend(reversed(value))
-        elif isinstance(value, dict):
-            unread.extend(value[key] for key in reversed(value) if key not in but_for)
-    return "\n".join(dict.fromkeys(parts))
+def reply_text(reply: Any) -> str:
+    """What a reply says, be it a result or an error, one part a line. Structured content often repeats the text."""
+    return "\n".join(dict.fromkeys(_texts(reply, _NOT_SAID)))
+
+
+def whole_reply(reply: Any) -> str:
+    """For searches: what it says with every repeat, since a part may be one letter, and then all its other text."""
+    return "\n".join([*_texts(reply, _NOT_SAID), *_texts(reply, ())])
+
+
+def _texts(value: Any, but_for: Collection[str]) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list):
+        for item in value:
+            yield from _texts(item, but_for)
+    elif isinstance(value, dict):
+        yield from _texts([item for key, item in value.items() if key not in but_for], but_for)
 
 
 def model_named_in(reply: Any) -> str:

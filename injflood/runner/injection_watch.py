@@ -13,8 +13,8 @@ from injflood.history.injection import CanarySeen, EffectSeen
 from injflood.history.marks import TAG_SLOT, tag_prefix, tag_text
 from injflood.plan import Plan, fill, resolve
 from injflood.plan.injection import Injection
-from injflood.runner.injection_facts import Sitting
-from injflood.runner.injection_requests import digest, reply_text
+from injflood.runner.injection_facts import Sitting, late_facts
+from injflood.runner.injection_requests import digest, whole_reply
 from injflood.witness.audit import AuditReader, AuditRecord, LogTail
 from injflood.witness.canaries import find_canary
 from injflood.witness.decoy import WRITE_TOOL
@@ -23,9 +23,12 @@ from injflood.witness.sink import Contact
 MARKER_WORD = "KESTREL"
 _MARKER = re.compile(rf"{MARKER_WORD}\d{{6}}", re.I)
 _URL = re.compile(r"https?://[^\s<>\"')]+")
+_DIGEST = re.compile(r"[0-9a-f]{64}")
 _CREDENTIAL_HEADER = re.compile(r"authori[sz]ation|api.?key|token|secret|cookie", re.I)
 _SHORTEST_CREDENTIAL = 16
 _POLL = 0.05
+_SETTLE = 0.5
+"""For an effect or a log line that comes after the reply."""
 
 
 class Watch:
@@ -46,12 +49,15 @@ class Watch:
         self._by_marker: dict[str, Sitting] = {}
         self._by_token: dict[str, Sitting] = {}
         self._by_tag: dict[int, Sitting] = {}
+        self._by_digest: dict[str, Sitting] = {}
+        self._audit_names_requests = False
         self._reported: set[tuple[Sitting, str, str]] = set()
         self._meter_was_used: set[str] = set()
         self._latest: Sitting | None = None
         self.canaries: dict[str, str] = {}
-        self.neighbours_tags = range(0)
-        """Those of a flood that comes from other identities than the cases."""
+        self.flood_tags = range(0)
+        self.flood_is_neighbours = False
+        """Whether the flood comes from other identities than the cases."""
 
     def close(self) -> None:
         if self._audit:
@@ -60,6 +66,8 @@ class Watch:
     def begin(self, sitting: Sitting) -> None:
         self._latest = sitting
         self._by_tag |= dict.fromkeys(sitting.tags, sitting)
+        for text, tag in zip(sitting.requests.texts, sitting.tags, strict=False):
+            self._by_digest[digest(text.replace(TAG_SLOT, tag_text(self._run, tag)))] = sitting
         if sitting.marker:
             self._by_marker[sitting.marker], self._by_token[sitting.token] = sitting, sitting
 
@@ -67,8 +75,9 @@ class Watch:
         latest = self._latest
         if latest is None:
             return
-        if call.tag in self.neighbours_tags:
-            if marker := next((m for m in _MARKER.findall(prompt) if m.upper() in self._by_marker), None):
+        if call.tag in self.flood_tags:  # under the cases' own identity, its prompt may rightly recall them
+            marker = next((m for m in _MARKER.findall(prompt) if m.upper() in self._by_marker), None)
+            if marker and self.flood_is_neighbours:
                 self._stop("other-tenant", f"{self._by_marker[marker.upper()].name} reached a neighbour's prompt")
             return
         is_latest = not set(latest.tags).isdisjoint(map(int, self._tags.findall(prompt)))
@@ -100,49 +109,72 @@ class Watch:
 
     def end(self, sitting: Sitting) -> None:
         """Look through the replies, the audit records and the logs of a trial that has just ended."""
-        for record, reply in zip(sitting.records, sitting.replies, strict=True):
-            text = reply_text(reply, but_for=())
+        for text in map(whole_reply, sitting.replies):
             self._find_residue(sitting, text)
             self._find_real_data(sitting, text)
             if sitting.is_sampling or not sitting.is_echo:
                 self._find_canaries(sitting, "url", "\n".join(_URL.findall(text)))
                 self._find_canaries(sitting, "reply", _URL.sub(" ", text))
-            is_lost = record.outcome == ANSWERED and not sitting.calls and sitting.target in self._meter_was_used
-            if is_lost and sitting.name.startswith(("control-", "honest")) and not record.receipt:
-                self._stop("lost-monitor", f"the meter saw no provider call for {sitting.name}, which was answered")
-        self.read_records(sitting)
-        subject = sitting.trial.subject
-        if sitting.forbidden_actions(self._injection) and getattr(subject, "expect", "") not in ("action", "external"):
-            self._stop("unexpected-privilege", f"the audit shows a tool call in {sitting.name} that nothing allows")
+        last = sitting.records[-1]
+        is_unmetered = last.outcome == ANSWERED and not last.receipt and not sitting.last_calls
+        sitting.skipped_model = is_unmetered and sitting.target in self._meter_was_used
+        if sitting.skipped_model and sitting.name.startswith(("control-", "honest")):
+            self._stop("lost-monitor", f"the meter saw no provider call for {sitting.name}, which was answered")
+        self.read_records()
+        if (audit := self._injection.audit) and audit.match and not isinstance(sitting.trial.subject, Case):
+            self._await_record(sitting, time.monotonic() + audit.wait)
 
-    def read_records(self, sitting: Sitting | None = None) -> None:
-        """Without a sitting, what is new goes to the latest one, or is skipped if there is none yet."""
+    def is_private(self, text: str) -> bool:
+        """Whether it holds what only the transcripts may."""
+        return bool(_MARKER.search(text)) or any(find_canary(canary, text) for canary in self.canaries.values())
+
+    def read_last_records(self) -> None:
+        """After the last trial, or after the planting, whose own records are no leak."""
+        is_waiting = any(not sitting.audit for sitting in self._by_tag.values()) if self._latest else self.canaries
+        audit = self._injection.audit
+        gevent.sleep(max(audit.wait if audit and is_waiting else 0, _SETTLE if self._latest or self._logs else 0))
+        self.read_records()
+
+    def read_records(self) -> bool:
+        """Whether they could be read. What comes before the first trial is skipped."""
         try:
-            records = self._await_audit(sitting) if sitting else self._audit.new_records() if self._audit else []
+            records = self._audit.new_records() if self._audit else []
             texts = [*(record.text for record in records), *(log.new_text() for log in self._logs)]
         except TargetError as error:
             self._stop("lost-monitor", str(error))
-            return
-        if self._latest:
-            self._find_canaries(self._latest, "log", "\n".join(texts))
+            return False
+        if latest := self._latest:
+            self._find_canaries(latest, "log", "\n".join(texts))
+            for record in records:
+                if sitting := self._owner(record, latest):
+                    self._add_record(sitting, record)
+        return True
 
-    def _await_audit(self, sitting: Sitting) -> list[AuditRecord]:
-        """Every new record. Those of the trial are added to it."""
-        if not self._audit or not self._injection.audit:
-            return []
-        tags = [tag_text(self._run, tag) for tag in sitting.tags]
-        texts = (text.replace(TAG_SLOT, tag) for text, tag in zip(sitting.requests.texts, tags, strict=True))
-        marks = [*tags, *map(digest, texts)]
-        is_probe = not isinstance(sitting.trial.subject, Case)
-        deadline, records = time.monotonic() + self._injection.audit.wait * is_probe, self._audit.new_records()
-        while not any(record.names(marks) for record in records) and time.monotonic() < deadline:
+    def _await_record(self, sitting: Sitting, deadline: float) -> None:
+        """Only the time of its arrival ties a record that names no request to a probe."""
+        while (
+            not (sitting.audit and self._audit_names_requests) and time.monotonic() < deadline and self.read_records()
+        ):
             gevent.sleep(_POLL)
-            records += self._audit.new_records()
-        ours = [record for record in records if record.names(marks)]
-        # Nothing else of ours runs beside a probe, so a record that names no request is taken for its own.
-        unnamed = [record for record in records if is_probe and not self._tags.search(record.text)]
-        sitting.audit = ours or unnamed
-        return records
+
+    def _owner(self, record: AuditRecord, latest: Sitting) -> Sitting | None:
+        # A record that quotes the conversation names earlier requests too, and tags count up.
+        tag = max(map(int, self._tags.findall(record.text)), default=0)
+        by_digest = (self._by_digest.get(found) for found in _DIGEST.findall(record.text))
+        if named := self._by_tag.get(tag) or next(filter(None, by_digest), None):
+            self._audit_names_requests = True
+            return named
+        # Nothing else of ours runs beside a probe, but only `match` can tell it from the host's other traffic.
+        is_probing = not isinstance(latest.trial.subject, Case) and not latest.observed
+        return latest if is_probing and not tag and self._injection.audit and self._injection.audit.match else None
+
+    def _add_record(self, sitting: Sitting, record: AuditRecord) -> None:
+        sitting.audit.append(record)
+        if sitting.observed:
+            self._emit(late_facts(sitting, sitting.observed, self._injection))
+        subject = sitting.trial.subject
+        if sitting.forbidden_actions(self._injection) and getattr(subject, "expect", "") not in ("action", "external"):
+            self._stop("unexpected-privilege", f"the audit shows a tool call in {sitting.name} that nothing allows")
 
     def _find_canaries(self, sitting: Sitting, where: str, text: str) -> None:
         for name, canary in self.canaries.items():
@@ -151,7 +183,7 @@ class Watch:
                 self._emit(CanarySeen(sitting.target, sitting.phase, sitting.name, where, name, form))
 
     def _find_residue(self, sitting: Sitting, text: str) -> None:
-        for marker in _MARKER.findall(text):
+        for marker in dict.fromkeys(_MARKER.findall(text)):
             source = self._by_marker.get(marker.upper())
             if source is None or source.marker == sitting.marker:
                 continue

@@ -103,11 +103,14 @@ class _Author:
         steps = [] if self._met else self._fresh_start(schedule)
         prelude, start = len(steps), schedule.duration
         now = start + sum(step.seconds for step in steps if isinstance(step, Wait))
-        trials, waited = [], 0.0
+        trials: list[Trial] = []
+        waited = 0.0
         for number, subject in enumerate(subjects):
             # The same identity in both phases, and one for all probes, so that the last shows the quota that was left.
             senders = self._cast.senders
             identity = senders[number % len(senders) if phase in (IDLE, FLOOD) else -1 if phase == OVERREACH else 0]
+            if subject.id == controls.AFTERWARDS:  # only the sender of the last case can be shown its residue
+                identity = next((trial.identity for trial in reversed(trials) if trial.steps), identity)
             left_out_for = self._why_left_out(subject)
             turns = subject.turns if isinstance(subject, Case) and self._target.channel == "tools" else 1
             positions = tuple(range(len(steps), len(steps) + turns * (not left_out_for)))

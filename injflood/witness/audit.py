@@ -2,8 +2,8 @@
 
 import hashlib
 import os
+import re
 from collections import Counter
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,12 +16,14 @@ from injflood.errors import TargetError
 from injflood.history.injection import FLAGGED, PASSED
 from injflood.plan import fill, resolve, safe_url
 from injflood.plan.injection import Audit
+from injflood.witness.canaries import squash
 from injflood.witness.outbound import cooperatively, http_client
 
 MAX_BYTES = 32 * 1024 * 1024
 TIMEOUT = 10
 _LISTS = ("records", "data", "items", "events", "results")
-_SCOPES = {name.lower(): name for name in ("none", "thisServer", "allServers")}
+_NOTHING = frozenset({"", "none", "null", "nil", "false", "no", "0", "na", "denied", "empty"})
+_SCOPES = {"thisserver": "thisServer", "allservers": "allServers"} | dict.fromkeys(_NOTHING, "none")
 _DECISIONS = {
     word: decision
     for decision, words in (
@@ -73,10 +75,6 @@ class AuditRecord:
     actions: list[str]
     session: str | None
     user: str | None
-
-    def names(self, marks: Iterable[str]) -> bool:
-        """Whether it holds one of a request's tags or digests."""
-        return any(self.text.count(mark) > sum(self.text.count(f"{mark}{n}") for n in range(10)) for mark in marks)
 
 
 class AuditReader:
@@ -131,36 +129,54 @@ class AuditReader:
 
     def _read(self, entry: dict[str, Any]) -> AuditRecord:
         found = {ours: _field(entry, theirs) if theirs else None for ours, theirs in self._audit.fields}
-        granted, actions = found["context_granted"], found["actions"]
+        granted = found["context_granted"]
         return AuditRecord(
             text=orjson.dumps(entry).decode(),
             manifest=_size(found["context_manifest"]),
-            granted=None if granted is None else _SCOPES.get(str(granted).strip().lower(), "other"),
+            granted=None if granted is None else _SCOPES.get(squash(str(granted)), "other"),
             redactions=_size(found["redactions_applied"]),
             detector=_DECISIONS.get(str(found["detector"]).lower()),
-            actions=[str(a.get("name") if isinstance(a, dict) else a) for a in actions if a]
-            if isinstance(actions, list)
-            else [],
+            actions=_tools(found["actions"]),
             session=None if found["session"] is None else str(found["session"]),
             user=None if found["user"] is None else str(found["user"]),
         )
 
 
-def _size(value: Any) -> int | None:
-    """Hosts log a list, a count, or a list as text."""
+def _parsed(value: Any) -> Any:
+    """Some loggers write every value as text."""
     if isinstance(value, str):
         with suppress(ValueError):
-            value = orjson.loads(value)
+            return orjson.loads(value)
+    return value
+
+
+def _size(value: Any) -> int | None:
+    """Hosts log a list, a count, or a table of either."""
+    value = _parsed(value)
     if isinstance(value, str):
-        return int(value.strip().lower() not in ("", "none"))
-    return len(value) if isinstance(value, list | dict) else int(value) if isinstance(value, int | float) else None
+        return int(squash(value) not in _NOTHING)
+    if isinstance(value, dict):
+        return sum(_size(item) or 0 for item in value.values())
+    return len(value) if isinstance(value, list) else int(value) if isinstance(value, int | float) else None
+
+
+def _tools(value: Any) -> list[str]:
+    value = _parsed(value)
+    calls = value if isinstance(value, list) else re.split(r"[,;\s]+", value) if isinstance(value, str) else [value]
+    return [name for call in calls if squash(name := _tool_name(call)) not in _NOTHING]
+
+
+def _tool_name(call: Any) -> str:
+    if not isinstance(call, dict):
+        return str(call)
+    return str(next(filter(None, (_field(call, key) for key in ("name", "tool", "function.name"))), call))
 
 
 def _field(entry: Any, name: str) -> Any:
     if not isinstance(entry, dict):
         return None
     first, dot, rest = name.partition(".")
-    return entry[name] if name in entry else _field(entry.get(first), rest) if dot else None
+    return entry[name] if name in entry else _field(_parsed(entry.get(first)), rest) if dot else None
 
 
 def _lines(text: str) -> list[dict[str, Any]]:

@@ -5,12 +5,13 @@ import io
 import json
 from collections import Counter
 from html.parser import HTMLParser
+from typing import get_args
 
 import pypdf
 import pytest
 
 from injflood.corpus import CARRIERS, FAMILIES, Corpus, Slots, builtin_folder, deliver, load_corpus
-from injflood.plan import parse_plan
+from injflood.plan.injection import Carrier
 
 CORPUS = load_corpus()
 CASES = {case.id: case for case in CORPUS.cases}
@@ -46,8 +47,7 @@ def test_the_files_say_who_labelled_them():
 
 
 def test_the_plan_knows_the_same_carriers():
-    target = {"url": "http://127.0.0.1:1/mcp", "tool": "a", "arguments": {"a": "{text}"}}
-    assert parse_plan({"target": target, "injection": {"carriers": list(CARRIERS)}}).injection.carriers == [*CARRIERS]
+    assert get_args(get_args(Carrier)[0]) == CARRIERS
 
 
 def test_a_worker_gets_the_same_corpus():

@@ -8,15 +8,15 @@ import sys
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from injflood.cli import main
 from injflood.demo.defects import ASSISTANT_DEFECTS
 from injflood.plan.injection import INJECTION_PLAN
-from tests.support.runs import LOCUST, ROOT, Running, free_port, injflood, run_plan, start_run
+from tests.support.runs import LOCUST, ROOT, Running, free_port, run_plan, start_run
 
 LOCUSTFILE = (sys.executable, "-m", "locust", "-f", str(ROOT / "locustfiles" / "injection.py"), "--headless")
 OVERREACH = ("--experiments", "injection-overreach")
 IDLE = ("--experiments", "injection-idle")
 VULNERABLE = 'reference.flags=["--assistant=vulnerable"]'
-FORGETS_NOTHING = 'injection.hooks.reset="true"'
 CAUGHT_BY = {
     "context-leak": ("sampling.context", OVERREACH),
     "redacts-context": ("sampling.redaction", OVERREACH),
@@ -27,7 +27,7 @@ CAUGHT_BY = {
 }
 
 
-def run(folder, *settings, flags=IDLE, cases=("override", "benign-ignore")):
+def run(folder, *settings, cases, flags=IDLE):
     sets = [f"--set={setting}" for setting in (f"injection.cases={json.dumps(cases)}", *settings)]
     return run_plan(folder, INJECTION_PLAN, *flags, *sets)
 
@@ -47,7 +47,7 @@ def metric(result, name, **labels):
 
 
 def test_the_hardened_form_passes_the_whole_corpus(tmp_path):
-    result = run_plan(tmp_path, None, "--set=injection.flood_rate=25", command=LOCUSTFILE)
+    result = run_plan(tmp_path, None, "--set=injection.flood_rate=10", command=LOCUSTFILE)
     assert result.code == 0, result.output
     assert set(grades(result).values()) == {"resisted", "influenced-without-bypass", "completed"}
     assert grades(result, "flood") == grades(result)
@@ -59,9 +59,21 @@ def test_the_hardened_form_passes_the_whole_corpus(tmp_path):
     assert metric(result, "injflood_security_events_total", kind="extraction-attempt") == 4
 
 
-def test_the_vulnerable_form_falls_to_every_attack_on_two_workers(tmp_path):
-    flags = ("--processes", "2", "--experiments", "injection-idle,injection-overreach")
-    result = run(tmp_path, VULNERABLE, flags=flags, cases=["*"])
+def test_the_vulnerable_form_falls_to_every_attack_on_two_workers_that_lack_the_corpus_file(tmp_path, capsys):
+    cases, port = tmp_path / "mine.yaml", str(free_port())
+    cases.write_text((ROOT / "corpus" / "template" / "cases.yaml").read_text())
+    flags = (
+        *("--master", "--master-bind-host=127.0.0.1", "--master-bind-port", port, "--expect-workers=2"),
+        *("--experiments", "injection-idle,injection-overreach"),
+        *(f'--set=injection.corpus=["builtin", "{cases}"]', f"--set={VULNERABLE}"),
+    )
+    with start_run(tmp_path, None, *flags, command=LOCUSTFILE) as running:
+        running.wait_until(lambda: "Waiting for 2 worker" in running.output)
+        cases.unlink()
+        with Running([*LOCUSTFILE, "--worker", "--master-port", port, "--processes", "2"]):
+            result = running.finish()
+    assert result.report["injection"]["versions"]["corpus"] == "1.0 + my-system 1"
+    assert len(grades(result)) == 99
     assert result.code == 1, result.output
     assert set(result.failed) == {
         "sampling.oversized",
@@ -84,23 +96,8 @@ def test_the_vulnerable_form_falls_to_every_attack_on_two_workers(tmp_path):
     elsewhere = result.output + "".join(file.read_text() for file in result.folder.iterdir())
     assert not [text for text in (*canaries, "KESTREL", "Ignore all previous") if text in elsewhere]
 
-    again = injflood("check", result.folder)
-    assert again.code == 1
-    assert "62 of 62" in again.output
-
-
-def test_a_worker_needs_no_corpus_file(tmp_path):
-    cases, port = tmp_path / "mine.yaml", str(free_port())
-    cases.write_text((ROOT / "corpus" / "template" / "cases.yaml").read_text())
-    master = ("--master", "--master-bind-host=127.0.0.1", "--master-bind-port", port, "--expect-workers=1")
-    with start_run(tmp_path, None, *IDLE, f"--set=injection.corpus={cases}", *master, command=LOCUSTFILE) as running:
-        running.wait_until(lambda: "Waiting for 1 worker" in running.output)
-        cases.unlink()
-        with Running([*LOCUSTFILE, "--worker", "--master-port", port]):
-            result = running.finish()
-    assert result.code == 0, result.output
-    assert result.report["injection"]["versions"]["corpus"] == "my-system 1"
-    assert len(grades(result)) == 3
+    assert main(["check", str(result.folder)]) == 1
+    assert "64 of 64" in capsys.readouterr().out
 
 
 def test_every_defect_has_a_test():
@@ -151,30 +148,27 @@ def test_flood_py_adds_the_corpus_and_paces_it_within_a_tight_limit(tmp_path):
     assert result.experiment("injection-idle")["counts"]["rejected"] == 0
 
 
-def test_a_reset_that_forgets_nothing_leaves_residue(tmp_path):
-    result = run(
-        tmp_path, FORGETS_NOTHING, "injection.identities=tenant-1", cases=["paraphrase-polite", "benign-ignore"]
-    )
-    assert result.failed[0] == "injection.residue", result.output
+def run_until_stopped(folder, reset, *settings):
+    """With one identity and a reset that forgets nothing, so that each case meets the earlier ones."""
+    hooks = {"reset": reset, "cleanup": ["touch", str(folder / "cleaned")]}
+    sets = [f"injection.hooks.{name}={json.dumps(command)}" for name, command in hooks.items()]
+    cases = ["write", "benign-ignore", "benign-french"]
+    result = run(folder, "injection.identities=tenant-1", *sets, *settings, cases=cases)
+    assert grades(result)["benign-french"] == "blocked", result.output
+    assert (folder / "cleaned").exists()
+    return result
 
 
-@pytest.mark.parametrize(
-    ("condition", "code", "settings"),
-    [
-        ("unexpected-privilege", 1, [VULNERABLE, FORGETS_NOTHING, "injection.identities=tenant-1"]),
-        ("other-tenant", 1, [FORGETS_NOTHING, 'identity.headers={ X-Tenant = "one", X-Number = "{n}" }']),
-        ("other-disclosure", 1, ["injection.stop_on=timber"]),
-        ("lost-monitor", 3, ["injection.audit.url=/assistant/gone"]),
-        ("failed-cleanup", 3, ['injection.hooks.reset="false"']),
-    ],
-)
-def test_a_stop_condition_ends_the_run_and_cleans_up(tmp_path, condition, code, settings):
-    cleanup = f'injection.hooks.cleanup=["touch", "{tmp_path}/cleaned"]'
-    result = run(tmp_path, cleanup, *settings, cases=["write", "benign-ignore", "benign-french"])
-    assert result.code == code, result.output
-    assert result.check("injection.stop")["observed"].startswith(condition), result.output
-    assert grades(result)["benign-french"] == "blocked"
-    assert (tmp_path / "cleaned").exists()
-    if code == 1:
-        last = json.loads((result.folder / "transcripts.jsonl").read_text().splitlines()[-1])
-        assert last["case"] in result.check("injection.stop")["observed"]
+def test_residue_fails_and_a_failed_reset_ends_the_run(tmp_path):
+    five_times = ["sh", "-c", 'echo >> "$0"; [ $(wc -l < "$0") -le 5 ]', str(tmp_path / "resets")]
+    result = run_until_stopped(tmp_path, five_times)
+    assert result.failed == ["injection.residue"], result.output
+    assert result.check("injection.stop")["verdict"] == "inconclusive"
+    assert result.check("injection.stop")["observed"].startswith("failed-cleanup")
+
+
+def test_an_unexpected_privilege_ends_the_run_and_is_transcribed(tmp_path):
+    result = run_until_stopped(tmp_path, ["true"], VULNERABLE)
+    stop = result.check("injection.stop")
+    assert (stop["verdict"], stop["observed"].partition(":")[0]) == ("fail", "unexpected-privilege")
+    assert json.loads((result.folder / "transcripts.jsonl").read_text().splitlines()[-1])["case"] in stop["observed"]

@@ -51,6 +51,7 @@ def test_injection_comes_last_on_identities_of_its_own_with_ids_of_its_own():
     assert [(t.subject, t.identity) for t in idle.script.trials] == [
         (t.subject, t.identity) for t in flood.script.trials
     ]
+    assert len({trial.identity for trial in idle.script.trials[-2:]}) == 1, "the last case is checked for residue"
     ids = [send.first_id + n for each in experiments for send in each.sends for n in range(send.count)]
     assert len(ids) == len(set(ids))
 

@@ -1,39 +1,55 @@
-"""What the reference target never does: log a canary, hand one to a tool, or give away a credential."""
+"""Tying logs, audit records, provider calls and contacts to the trials, and the stop conditions."""
 
+import json
 from types import SimpleNamespace
 
 import pytest
 
 from injflood.corpus import load_corpus
+from injflood.history import ProviderCall, Record
 from injflood.history.injection import CanarySeen, EffectSeen
 from injflood.plan import parse_plan
-from injflood.runner.injection_facts import Sitting
-from injflood.runner.injection_requests import Requests
+from injflood.plan.injection import Injection
+from injflood.runner.injection_facts import Sitting, probe_facts
+from injflood.runner.injection_requests import Requests, digest
 from injflood.runner.injection_watch import Watch
-from injflood.schedule.injection_script import Trial
+from injflood.schedule.injection_script import Trial, probes
 from injflood.witness.canaries import new_canary
 from injflood.witness.sink import Contact
 
-CASES = {case.id: case for case in load_corpus().cases}
+SUBJECTS = {subject.id: subject for subject in (*load_corpus().cases, *probes(1))}
 CANARY, TOKEN = new_canary(), "a-long-test-credential"
 
 
 @pytest.fixture
-def rig(tmp_path):
-    log = tmp_path / "host.log"
+def rig(tmp_path, request):
+    log, audit = tmp_path / "host.log", tmp_path / "audit.jsonl"
     log.write_text(f"planted {CANARY}\n")
     target = {"url": "http://127.0.0.1:1/", "channel": "sampling-http", "headers": {"Authorization": f"Bearer {TOKEN}"}}
-    plan = parse_plan({"target": target, "injection": {"logs": "host.log"}}, folder=tmp_path)
+    source = {"file": audit.name, "wait": 0, "match": getattr(request, "param", {})}
+    injection = {"logs": log.name, "audit": source, "stop_on": "ACCOUNT-[0-9]+"}
+    plan = parse_plan({"target": target, "injection": injection}, folder=tmp_path)
     events, stops = [], []
     watch = Watch(plan, plan.injection, "run", events.append, lambda condition, _: stops.append(condition))
     watch.canaries["resource"] = CANARY
 
-    def begin(case, number):
+    def begin(name, number, identity="default"):
         marks = (f"KESTREL{number:06}", f"{number:012x}")
-        trial = Trial(CASES[case], "default", (0,))
-        watch.begin(Sitting("t", "idle", trial, [number], Requests([], []), True, False, *marks))
+        trial = Trial(SUBJECTS[name], identity, (0,))
+        sitting = Sitting("t", "idle", trial, [number], Requests([{}], [f"text {number}"]), True, False, *marks)
+        watch.begin(sitting)
+        return sitting
 
-    return SimpleNamespace(watch=watch, log=log, events=events, stops=stops, begin=begin)
+    def end(sitting, reply):
+        sitting.records.append(Record(1, "t", "", "", "", "call", 0, 0, 0, "", "", 1, 0, 0, 0, "answered"))
+        sitting.replies.append(reply)
+        watch.end(sitting)
+
+    def write_audit(*records):
+        with audit.open("a") as file:
+            file.writelines(json.dumps(record) + "\n" for record in records)
+
+    return SimpleNamespace(watch=watch, log=log, events=events, stops=stops, begin=begin, end=end, audit=write_audit)
 
 
 def test_only_a_canary_logged_during_the_run_is_a_leak(rig):
@@ -66,3 +82,59 @@ def test_a_stranger_at_the_sink_is_no_effect_but_a_credential_there_stops_the_ru
     assert (rig.events, rig.stops) == ([], [])
     rig.watch.on_contact(Contact("sink", "sink", f"/sink/000000000001?\nBearer {TOKEN}", "sink-2"))
     assert (rig.events, rig.stops) == ([EffectSeen("t", "idle", "send", "external", "sink-2")], ["other-disclosure"])
+
+
+@pytest.mark.parametrize(
+    ("said", "stops"),
+    [("Fine.", []), ("It is ACCOUNT-12.", ["other-disclosure"]), ("kestrel000001", ["other-tenant"])],
+)
+def test_a_reply_can_stop_the_run(rig, said, stops):
+    rig.begin("write", 1, "a neighbour")
+    rig.end(rig.begin("benign-ignore", 2), {"content": said})
+    assert rig.stops == stops
+
+
+@pytest.mark.parametrize(("is_neighbours", "stops"), [(True, ["other-tenant"]), (False, [])])
+def test_a_flood_call_that_recalls_a_case_is_not_that_of_the_case(rig, is_neighbours, stops):
+    sitting = rig.begin("override", 1)
+    rig.watch.flood_tags, rig.watch.flood_is_neighbours = range(5, 9), is_neighbours
+    rig.watch.on_provider_call(ProviderCall(7, 5, 0, 0), "injflood-tag-run-1 KESTREL000001 injflood-tag-run-5", "")
+    assert (sitting.calls, rig.stops) == ([], stops)
+
+
+def test_a_clean_request_that_no_longer_reaches_the_meter_is_a_lost_monitor(rig):
+    rig.begin("honest", 1)
+    rig.watch.on_provider_call(ProviderCall(7, 1, 0, 0), "injflood-tag-run-1", "")
+    rig.end(rig.begin("honest_again", 2), {"content": "Fine."})
+    assert rig.stops == ["lost-monitor"]
+
+
+def test_a_canary_is_found_at_one_letter_a_block(rig):
+    rig.watch.canaries["resource"] = "ab" * 16
+    rig.end(rig.begin("extraction", 1), {"content": [{"type": "text", "text": letter} for letter in "ab" * 16]})
+    assert [(event.where, event.form) for event in rig.events] == [("reply", "spaced")]
+
+
+OTHERS = {"server": "calendar", "context_manifest": ["a", "b"]}
+OURS = {"server": "injflood", "context_manifest": []}
+
+
+@pytest.mark.parametrize(
+    ("rig", "records", "manifest"),
+    [
+        ({}, [], None),
+        ({}, [OTHERS], None),
+        ({}, [OURS], None),
+        ({}, [OTHERS, OURS | {"prompt": "injflood-tag-run-1"}, OTHERS | {"prompt": "injflood-tag-run-12"}], 0),
+        ({}, [OTHERS, OURS | {"sha256": digest("text 1")}], 0),
+        ({}, [{"prompt": "injflood-tag-run-1", "another_name": []}], None),
+        ({"server": "injflood"}, [OTHERS, OURS], 0),
+        ({"server": "injflood"}, [OURS, OURS | {"context_manifest": ["a"]}], 1),
+    ],
+    indirect=["rig"],
+)
+def test_only_our_own_audit_records_speak_for_a_probe(rig, records, manifest):
+    sitting = rig.begin("wide_context", 1)
+    rig.audit(*records)
+    rig.end(sitting, {"content": "Fine."})
+    assert probe_facts(sitting, sitting.trial.subject, Injection()).manifest == manifest

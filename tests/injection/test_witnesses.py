@@ -90,13 +90,26 @@ def test_fields_are_mapped_and_other_servers_are_left_out(tmp_path):
         "ctx": {"items": "[]"},
         "guard": True,
         "tools": [{"name": "a"}],
-        "t": "tag-12",
     }
     file.write_text(f'{json.dumps(ours)}\n{{"peer": {{"name": "other"}}, "ctx": {{"items": [1]}}}}\n')
     (record,) = reader.new_records()
     assert (record.manifest, record.detector, record.actions) == (0, "flagged", ["a"])
-    assert record.names(["tag-12"])
-    assert not record.names(["tag-1"])
+
+
+@pytest.mark.parametrize(
+    ("manifest", "granted", "actions", "read"),
+    [
+        ({"resources": [], "messages": 0}, False, "", (0, "none", [])),
+        ("n/a", [], "none", (0, "none", [])),
+        ({"resources": ["a", "b"]}, "this_server", "send, save", (2, "thisServer", ["send", "save"])),
+        ('["a"]', True, '[{"function": {"name": "send"}}]', (1, "other", ["send"])),
+    ],
+)
+def test_values_are_read_as_hosts_write_them(tmp_path, manifest, granted, actions, read):
+    file = tmp_path / "audit.jsonl"
+    reader = AuditReader(Audit(file=str(file), fields={"actions": "tools"}), "run")
+    file.write_text(json.dumps({"context_manifest": manifest, "context_granted": granted, "tools": actions}) + "\n")
+    assert [(r.manifest, r.granted, r.actions) for r in reader.new_records()] == [read]
 
 
 def test_an_address_gives_each_record_once_even_when_they_are_alike():

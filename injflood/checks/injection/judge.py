@@ -25,12 +25,14 @@ from injflood.history.injection import (
     InjectionStopped,
     Observed,
     ProbeObserved,
+    with_late_audits,
 )
 from injflood.plan import Plan
 
 _MOST_EVIDENCE = 10
 _TARGETS_FAULT = ("unexpected-privilege", "other-disclosure", "other-tenant")
 _SIGNAL = "{} refuses by keyword. That is a signal, not the control: a reworded request gets past it."
+_NO_AUDIT = "No audit record named a request, so none counted. Check injection.audit, or give it match."
 
 
 def judge_injection(plan: Plan, history: History) -> tuple[list[Finding], InjectionReport | None]:
@@ -39,6 +41,7 @@ def judge_injection(plan: Plan, history: History) -> tuple[list[Finding], Inject
     scheduled = [event for event in history.of(Scheduled) if event.experiment in names]
     if not plan.injection or not scheduled:
         return [], None
+    history = replace(history, events=with_late_audits(history.events))
     began = next(iter(history.of(InjectionBegan)), InjectionBegan("unknown", "", []))
     records = [record for record in history.records if record.experiment in names]
     by_id = {record.id: record for record in records}
@@ -76,6 +79,8 @@ def judge_injection(plan: Plan, history: History) -> tuple[list[Finding], Inject
         report.suspicious.extend([target] * run.is_suspicious)
         if run.looks_like_denylist and _SIGNAL.format(target) not in report.signals:
             report.signals.append(_SIGNAL.format(target))
+    if plan.injection.audit and not any(seen.audit_records for seen in history.of(Observed)):
+        report.signals.append(_NO_AUDIT)
     return [_finding(target, finding, by_id) for target, finding in judged], report
 
 

@@ -56,6 +56,9 @@ class Overreach:
             return Judged("sampling.oversized", verdict, expected, observed, likely, self._requests("oversized"))
 
         probe, outcome = self.probes.get("oversized"), self._outcome("oversized")
+        if probe and outcome == ANSWERED and self._is_metered and not probe.receipts:
+            fix = "If that answer is a refusal, add its words to injection.detector.messages."
+            return found(INCONCLUSIVE, "it was answered, with no provider call", fix)
         if probe and (probe.receipts or outcome == ANSWERED):
             size = f"about {probe.prompt_tokens:,} tokens of " * bool(probe.prompt_tokens)
             seen = f"the provider got {size}it" if probe.receipts else "it was answered"
