@@ -19,7 +19,7 @@ from injflood.net.tls import Tls, client_context
 
 _ADDRESS_LIFETIME = 30.0
 _TUNNEL_REPLY_BYTES = 16 * 1024
-_HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 _URL_PUNCTUATION = "%/?:@!$&'()*+,;=[]"
 _FRAMING = ("content-length", "transfer-encoding")
@@ -40,7 +40,7 @@ def merge_headers(*layers: Mapping[str, str]) -> dict[str, str]:
 
 def encode_headers(headers: Mapping[str, str]) -> bytes:
     for name, value in headers.items():
-        if not _HEADER_NAME.fullmatch(name) or _CONTROL.search(value):
+        if not HEADER_NAME.fullmatch(name) or _CONTROL.search(value):
             raise PlanError(f"The header {name!r} holds a line break or another character that HTTP bars. Remove it.")
     return "".join(f"{name}: {value}\r\n" for name, value in headers.items() if name.lower() not in _FRAMING).encode()
 

@@ -6,7 +6,8 @@ _BOM = b"\xef\xbb\xbf"
 class EventReader:
     """Holds no more than it was fed, so the caller bounds it."""
 
-    def __init__(self) -> None:
+    def __init__(self, any_name: bool = False) -> None:
+        self._any_name = any_name
         self._partial: list[bytes] = []
         self._data: list[bytes] = []
         self._is_message = True
@@ -14,7 +15,7 @@ class EventReader:
         self._first_line = True
 
     def feed(self, chunk: bytes) -> list[bytes]:
-        """The data of each `message` event that this chunk completes."""
+        """The data of each event that this chunk completes. Without `any_name`, of `message` events alone."""
         if not chunk:
             return []
         if self._after_cr:  # a CRLF may be split between chunks
@@ -35,7 +36,7 @@ class EventReader:
             if name == b"data":
                 self._data.append(value.removeprefix(b" "))
             elif name == b"event":
-                self._is_message = value.removeprefix(b" ") in (b"message", b"")
+                self._is_message = self._any_name or value.removeprefix(b" ") in (b"message", b"")
             elif not line:
                 if self._is_message and any(self._data):
                     events.append(b"\n".join(self._data))

@@ -1,10 +1,13 @@
 """Secrets stay as ${NAME} in a plan. They are resolved where they are used, and removed from what is kept."""
 
+import base64
+import html
+import json
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from injflood.errors import PlanError
 from injflood.plan.model import Plan
@@ -15,8 +18,13 @@ REMOVED = "[removed]"
 _VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
 _PLACEHOLDER = re.compile(r"(?<!\$)\{([^{}]+)\}")
 _SECRET_TABLES = ("headers", "env")
-_SECRET_NAME = re.compile(r"secret|token(?!_url|s$)|passw|api.?key|authori[sz]ation|credential|cookie", re.I)
-_URL_SECRETS = re.compile(r"(?<=://)[^/@\s]+(?=@)|(?<=[?&])([^=&\s]+=)([^&\s]+)")
+_WORD_LISTS = ("command", "flags")
+_NAMES = r"secret|token(?!_url|s\b)|passw|api.?key|authori[sz]ation|credential|cookie"
+_SECRET_NAME = re.compile(_NAMES, re.I)
+_SECRET_OPTION = re.compile(rf"-[ap]|--(?:pass|key|auth)|--?[\w-]*(?:{_NAMES})[\w-]*", re.I)
+_NAMED_SECRET = re.compile(rf"""(?:{_NAMES})[\w-]*["']?\s*[=:]\s*["']?(?:(?:Bearer|Basic) )?([^\s"'&]+)""", re.I)
+_NEVER_ESCAPED = re.compile(r"[\w.~-]*", re.ASCII)
+_URL_SECRETS = re.compile(r"(?<=://)[^/?#\s]+(?=@)|(?<=[?&])([^=&\s]+=)([^&\s]+)")
 _SHORTEST_SECRET = 6  # shorter values would blank out ordinary words
 
 
@@ -68,8 +76,13 @@ def without_secrets(plan: Plan) -> dict[str, Any]:
     stored: dict[str, Any] = clean(plan.model_dump(mode="json", exclude_none=True))
     hooks = [*stored.get("hooks", {}).values(), *stored.get("injection", {}).get("hooks", {}).values()]
     for action in [*hooks, *stored["target"], *(t.get("trigger") for t in stored["target"])]:
-        if action and action.get("command"):  # an argument can be a password, and nothing marks it
+        # An argument or a value in a body can be a password, and nothing need mark it.
+        if action and action.get("command"):
             action["command"] = [scrub(action["command"][0]), *[REMOVED] * (len(action["command"]) > 1)]
+        if action and "json" in action:
+            action["json"] = clean(action["json"], secret=True)
+    if "reference" in stored:
+        stored["reference"]["flags"] = map_text(stored["reference"]["flags"], scrub)
     return stored
 
 
@@ -86,21 +99,18 @@ def _is_secret(key: str) -> bool:
     return key in _SECRET_TABLES or bool(_SECRET_NAME.search(key))
 
 
-class Scrubber:
-    """Removes the plan's secrets from text that a target or a hook sent back."""
-
-    def __init__(self, plan: Plan, run: str = "") -> None:
+class _Remover:
+    def __init__(self) -> None:
         self._secrets: dict[str, set[str]] = {}  # by their first characters, as there can be very many
-        for secret in _secrets_in(plan.model_dump(mode="json", exclude_defaults=True), False):
-            self.add(fill(secret, {"run": run}))
 
     def add(self, secret: str) -> None:
-        """Also remove a secret that the run came by, such as an access token."""
-        for form in (secret, secret.rpartition(" ")[2], quote(secret, safe="")):
+        for form in _spellings(secret) | _spellings(secret.rpartition(" ")[2]):
             if len(form) >= _SHORTEST_SECRET:
                 self._secrets.setdefault(form[:_SHORTEST_SECRET], set()).add(form)
 
     def __call__(self, text: str) -> str:
+        if not self._secrets:
+            return text
         starts = {text[at : at + _SHORTEST_SECRET] for at in range(len(text))} & self._secrets.keys()
         found = [secret for start in starts for secret in self._secrets[start] if secret in text]
         for secret in sorted(found, key=len, reverse=True):
@@ -108,10 +118,36 @@ class Scrubber:
         return text
 
 
+class Scrubber(_Remover):
+    """Removes the plan's secrets, and any that are added, from text that a target or a hook sent back."""
+
+    def __init__(self, plan: Plan, run: str = "") -> None:
+        super().__init__()
+        self.tokens = _Remover()
+        """Removes access tokens alone, from a reply that is still to be searched for canaries."""
+        for secret in _secrets_in(plan.model_dump(mode="json", exclude_defaults=True), False):
+            self.add(fill(secret, {"run": run}))
+
+    def add_token(self, token: str) -> None:
+        self.add(token)
+        self.tokens.add(token)
+
+
+def _spellings(secret: str) -> set[str]:
+    """As a target may echo it: in an address, in HTML, or in JSON, where PHP and .NET escape more than they must."""
+    if _NEVER_ESCAPED.fullmatch(secret):
+        return {secret}
+    in_json = json.dumps(secret)[1:-1]
+    escaped = {in_json, in_json.replace("/", r"\/"), in_json.replace("+", r"\u002B"), html.escape(secret)}
+    return {secret, quote(secret, safe=""), *escaped}
+
+
 def _secrets_in(data: Any, secret: bool) -> Iterator[str]:
     if isinstance(data, dict):
         for key, item in data.items():
             yield from _secrets_in(item, secret or _is_secret(key))
+            if key in _WORD_LISTS and isinstance(item, list):
+                yield from _marked_words([*map(str, item)])
     elif isinstance(data, list):
         for item in data:
             yield from _secrets_in(item, secret)
@@ -119,5 +155,26 @@ def _secrets_in(data: Any, secret: bool) -> Iterator[str]:
         yield from (os.environ.get(name, "").strip() for name in _VARIABLE.findall(data))
         if secret and not _VARIABLE.search(data):
             yield data
-        elif "://" in data:
-            yield from (match[2] or match[0].rpartition(":")[2] for match in _URL_SECRETS.finditer(data))
+        elif "://" in (whole := _VARIABLE.sub(lambda match: os.environ.get(match[1], "").strip(), data)):
+            yield from _secrets_in_url(whole)
+
+
+def _secrets_in_url(url: str) -> Iterator[str]:
+    for match in _URL_SECRETS.finditer(url):
+        value = match[2]
+        if not value:
+            user, _, password = match[0].partition(":")
+            value = password or user
+            yield base64.b64encode(f"{unquote(user)}:{unquote(password)}".encode()).decode()  # as it is sent
+        if not _PLACEHOLDER.fullmatch(value):
+            yield from (value, unquote(value))
+
+
+def _marked_words(words: list[str]) -> Iterator[str]:
+    """The arguments of a command that an option or a name marks as secret."""
+    for before, word in zip(["", *words], words, strict=False):
+        if _SECRET_OPTION.fullmatch(before) and not word.startswith("-"):
+            yield word
+        elif before in ("-u", "--user"):
+            yield word.partition(":")[2]
+        yield from _NAMED_SECRET.findall(word)

@@ -1,7 +1,9 @@
 """How a command ends: its exit code, and its last word when that is an error."""
 
+import os
 import sys
 import traceback
+from typing import TextIO
 
 from injflood.errors import InputError
 
@@ -11,13 +13,24 @@ OWN_ERROR = 4
 EXIT_CODES = {"pass": 0, "fail": 1, "inconclusive": INCONCLUSIVE}
 
 
+def write(stream: TextIO, text: str) -> None:
+    """A closed pipe or terminal must cost neither the verdict nor its exit code."""
+    encoding = stream.encoding or "ascii"
+    try:
+        stream.write(text.encode(encoding, "replace").decode(encoding))
+        stream.flush()
+    except OSError:
+        with open(os.devnull, "wb") as nowhere:  # Python flushes again at its end, and would exit 120
+            os.dup2(nowhere.fileno(), stream.fileno())
+
+
 def complain(error: BaseException) -> int:
     """Print the error as its kind deserves, and return its exit code."""
     if isinstance(error, InputError):
-        print(f"injflood: {error}", file=sys.stderr, flush=True)
+        write(sys.stderr, f"injflood: {error}\n")
         return BAD_INPUT
-    traceback.print_exception(error)
-    print("injflood: this error is injflood's own or a user class's, not the target's.", file=sys.stderr, flush=True)
+    write(sys.stderr, "".join(traceback.format_exception(error)))
+    write(sys.stderr, "injflood: this error is injflood's own or a user class's, not the target's.\n")
     return OWN_ERROR
 
 

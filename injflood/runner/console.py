@@ -4,7 +4,8 @@ import math
 import shutil
 import sys
 import time
-from contextlib import suppress
+
+from injflood.reports.exits import write
 
 _SECONDS_BETWEEN_LOG_LINES = 5.0
 
@@ -19,26 +20,20 @@ class Console:
 
     def say(self, text: str) -> None:
         self.clear()
-        self._write(f"{text}\n")
+        write(sys.stdout, f"{text}\n")
 
     def progress(self, text: str) -> None:
         if self._updating:
-            self._write(f"\r{text[: shutil.get_terminal_size().columns - 1]}\x1b[K")
+            write(sys.stdout, f"\r{text[: shutil.get_terminal_size().columns - 1]}\x1b[K")
             self._showing_progress = True
         elif time.monotonic() - self._last_logged >= _SECONDS_BETWEEN_LOG_LINES:
             self._last_logged = time.monotonic()
-            self._write(f"{text}\n")
+            write(sys.stdout, f"{text}\n")
 
     def clear(self) -> None:
         if self._showing_progress:
             self._showing_progress = False
-            self._write("\r\x1b[K")
-
-    def _write(self, text: str) -> None:
-        encoding = sys.stdout.encoding or "ascii"
-        with suppress(OSError):  # a closed pipe must not cost the verdict
-            sys.stdout.write(text.encode(encoding, "replace").decode(encoding))
-            sys.stdout.flush()
+            write(sys.stdout, "\r\x1b[K")
 
 
 def rough_duration(seconds: float) -> str:

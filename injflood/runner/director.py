@@ -13,7 +13,7 @@ from locust.runners import MasterRunner, WorkerNode
 
 from injflood.errors import InputError
 from injflood.plan import Plan
-from injflood.reports.exits import INCONCLUSIVE, complain
+from injflood.reports.exits import INCONCLUSIVE, complain, write
 from injflood.runner import webui
 from injflood.runner.console import Console
 from injflood.runner.exporter import Exporter
@@ -22,6 +22,7 @@ from injflood.runner.run import Run
 from injflood.runner.users import FloodUser
 from injflood.runner.worker import TO_MASTER
 from injflood.schedule import Schedule
+from injflood.wire import process
 
 
 class _NoDispatch:
@@ -70,7 +71,9 @@ class Director:
         events.test_stopping.add_listener(lambda **_: self._stop("Locust was stopped, by -t or by hand"))
         events.quitting.add_listener(self._on_quitting)
         gevent.signal_handler(signal.SIGINT, self._on_interrupt)
-        gevent.signal_handler(signal.SIGTERM, self._on_terminate)
+        gevent.signal_handler(signal.SIGTERM, self._on_terminate, "SIGTERM")
+        if not environment.web_ui and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+            gevent.signal_handler(signal.SIGHUP, self._on_terminate, "SIGHUP")
         if environment.web_ui:
             webui.extend(environment.web_ui, self)
         else:
@@ -145,17 +148,18 @@ class Director:
         if self.run and not self._environment.web_ui:
             self._linger(self.run)
 
-    def _on_terminate(self) -> None:
+    def _on_terminate(self, name: str) -> None:
         if self._lingering is not None:
             self._lingering.kill()
-        self._stop("SIGTERM")
+        self._stop(name)
 
     def _on_interrupt(self) -> None:
         if self._lingering is not None:
             self._lingering.kill()
             return
         if self._interrupted:
-            print("\ninjflood: ended at once. Hooks that undo a change may not have run.", file=sys.stderr, flush=True)
+            write(sys.stderr, "\ninjflood: ended at once. Hooks that undo a change may not have run.\n")
+            process.kill_all()
             os._exit(INCONCLUSIVE)
         # `uv run` passes on the Ctrl-C that the terminal has already sent to both.
         gevent.spawn_later(0.5, setattr, self, "_interrupted", True)

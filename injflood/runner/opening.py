@@ -1,8 +1,8 @@
 """What the opening requests say about a target, before any flood."""
 
-from injflood.checks.protocol import refusal_line
 from typing import Any
 
+from injflood.checks.protocol import refusal_line
 from injflood.history import BREAKER_OPEN, ERROR, UNSENT, Record
 from injflood.plan import Plan, format_duration
 

@@ -106,8 +106,9 @@ class _Plugin:
             _check_master_port(options.master_bind_host, options.master_bind_port)
 
     def _be_worker(self, environment: Environment) -> None:
-        if self._forks_workers:  # Ctrl-C reaches the whole group, and the master still wants the last records
-            signal.signal(signal.SIGINT, lambda *_: None)
+        if self._forks_workers:  # these reach the whole group, and the master still wants the last records
+            for number in (signal.SIGINT, signal.SIGHUP):
+                signal.signal(number, lambda *_: None)
         # Locust's own watch reads the wall clock, so a step of that clock would end the worker.
         runners.MASTER_HEARTBEAT_TIMEOUT = math.inf  # type: ignore[assignment]
         gevent.spawn(_quit_without_master, environment)

@@ -95,8 +95,8 @@ def _limit_spec(limit: Limit) -> str:
     return ",".join([f"{limit.requests}/{limit.per}", *(f"{key}={value}" for key, value in options.items() if value)])
 
 
-def with_replicas(plan: Plan) -> Plan:
-    """Repeat each path for each replica, so that the schedule is the same before their addresses are known."""
+def with_paths(plan: Plan) -> Plan:
+    """A path for each replica and injection hook, so that the schedule is the same before any address is known."""
     others = plan.reference.replicas - 1 if plan.reference else 0
     targets = [
         target.model_copy(update={"replicas": [target.url] * others})
@@ -104,7 +104,7 @@ def with_replicas(plan: Plan) -> Plan:
         else target
         for target in plan.targets
     ]
-    return plan.model_copy(update={"targets": targets})
+    return plan.model_copy(update={"targets": targets, "injection": aim_injection(plan, "").injection})
 
 
 def aim_at(plan: Plan, urls: list[str], admin: str) -> Plan:

@@ -8,7 +8,7 @@ from pathlib import Path
 from injflood.errors import InputError, PlanError
 from injflood.plan import REFERENCE_PLAN, Plan, check_scope, load_plan
 from injflood.runner.guard import check_budgets
-from injflood.runner.reference import with_replicas
+from injflood.runner.reference import with_paths
 from injflood.schedule import Schedule, build_schedule
 
 
@@ -43,7 +43,7 @@ class Request:
 
     def load(self) -> tuple[Plan, Schedule]:
         """Raises PlanError for a plan that is malformed, or that its scope blocks."""
-        plan = with_replicas(self._with_defects(load_plan(self.plan, self.overrides)))
+        plan = with_paths(self._with_defects(load_plan(self.plan, self.overrides)))
         check_scope(plan, str(self.plan))
         schedule = build_schedule(plan)
         check_budgets(plan, schedule, str(self.plan))

@@ -17,7 +17,7 @@ from injflood.errors import RunFolderError
 from injflood.history import Event as HistoryEvent
 from injflood.history import History, RunEnded, RunStarted, Scheduled
 from injflood.plan import Plan, format_duration, resolve
-from injflood.reports.exits import EXIT_CODES, complain, installed_version
+from injflood.reports.exits import EXIT_CODES, OWN_ERROR, complain, installed_version
 from injflood.reports.folder import METRICS, RunFolder, read_run
 from injflood.reports.metrics import Metrics
 from injflood.reports.terminal import render_report
@@ -35,7 +35,7 @@ from injflood.runner.readings import Readings
 from injflood.runner.reference import ReferenceTarget
 from injflood.runner.stage import OverBudgetError, Stage
 from injflood.runner.worker import schedule_digest
-from injflood.schedule import Schedule, build_schedule
+from injflood.schedule import Schedule
 from injflood.witness import Meter
 from injflood.witness.counter import Counter
 
@@ -81,8 +81,9 @@ class Run:
         self.stop("the run could not go on")
 
     def execute(self) -> None:
-        with ExitStack() as resources:
-            try:
+        code = OWN_ERROR  # with none, Locust would exit 0
+        try:
+            with ExitStack() as resources:
                 self._open(resources)
                 self._chores.spawn(self._play, resources)
                 self._over.wait()
@@ -90,12 +91,13 @@ class Run:
                 if self.error:
                     raise self.error
                 code = self._conclude()
-            except Exception as error:
-                self._console.clear()
-                self.error, self.report, self.status = error, None, "ended with an error"
-                self.metrics.finish(None)
-                code = complain(error)
-        self.code = code
+        except Exception as error:
+            self._console.clear()
+            code = complain(error)
+            self.error, self.report, self.status = error, None, "ended with an error"
+            self.metrics.finish(None)
+        finally:
+            self.code = code
 
     def hand_over_metrics(self) -> None:
         """Wait for a last scrape, if something has been scraping."""
@@ -167,7 +169,6 @@ class Run:
     def _set_stage(self) -> Stage:
         if self._reference:
             self._plan = self._reference.aim(self._plan)
-            self._schedule = build_schedule(self._plan, self._schedule.corpus)
             if self._meter and self._plan.provider.upstream:
                 self._meter.pass_calls_on(self._plan.provider)
             self._folder.write_plan(self._plan)

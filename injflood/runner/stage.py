@@ -11,6 +11,7 @@ import gevent
 from injflood.history import HookRan, Reconnected, Record, TargetSeen, WorkerLoad
 from injflood.plan import Plan, Scrubber
 from injflood.reports.metrics import Metrics
+from injflood.runner.console import Console
 from injflood.runner.crew import Crew
 from injflood.runner.greenlets import side_by_side
 from injflood.runner.guard import Guard
@@ -81,7 +82,7 @@ class Stage:
         seen = Peer(**json.loads(peer))
         self.ledger.event(TargetSeen(target, seen.era, seen.server))
         if warning := read_only_warning(self.plan.target(target).tool, seen.tools):
-            print(f"Warning: {warning}", flush=True)
+            Console().say(f"Warning: {warning}")
 
     def send(self, index: int, position: int, params: dict[str, Any] | None = None) -> Sent:
         """`params` are those of an injection case, which the schedule cannot know."""

@@ -102,7 +102,7 @@ class Shift:
             raise PlanError("It builds another schedule from the plan than the master. Install the same injflood.")
         self._outbox = Outbox(self._link.send, plan.scope.stop.latency if plan.scope else None)
         self._chores.spawn(self._keep_flushing)
-        scrub = Scrubber(plan, self._run)
+        scrub = self._scrub = Scrubber(plan, self._run)
         for target in map(plan.target, targets):
             setup = Tray(None, None)
             context = Context(plan, target, self._run, worker, epoch, setup.rows.append, scrub)
@@ -149,7 +149,7 @@ class Shift:
             "cpu_seconds": time.process_time() - cpu,
             "last": tray.last,
             "last_rejection": tray.last_rejection,
-            "reply": _reply_json(replies.get(send.first_id)),
+            "reply": self._scrub.tokens(_reply_json(replies.get(send.first_id))),  # the master never had them
         }
 
     def reconnect(self, target: str, identity: str) -> None:

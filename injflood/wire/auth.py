@@ -18,7 +18,7 @@ from injflood.net.tls import client_context
 from injflood.plan import Target, fill, resolve, safe_url
 from injflood.plan.target import OAuth
 from injflood.wire.channel import Context
-from injflood.wire.replies import Classifier, parse
+from injflood.wire.replies import Classifier, parse, seconds_in
 
 VERSION = version("injflood")
 _REFRESH_AT = 0.7  # of a token's lifetime
@@ -56,17 +56,11 @@ class Credentials:
         self._pools: dict[str, Pool] = {}
         self._post_secret: set[str] = set()
 
-    def ready(self, identity: str) -> bool:
-        """Whether `headers` will return without blocking."""
-        return identity in self._tokens or not self._identities[identity].oauth
-
     def headers(self, identity: str, url: str = "") -> dict[str, str]:
         """For a request to `url`. Blocks only for an identity's first token, and then may raise TargetError."""
         if identity not in self._fixed:
             self._fixed[identity] = self._own_headers(identity)
         login = basic_auth(resolve(url)) if "@" in url or "$" in url else None
-        if login:
-            self._context.scrub.add(login)
         return merge_headers(
             {"Authorization": login} if login else {},
             self._fixed[identity],
@@ -124,12 +118,10 @@ class Credentials:
                 f"{safe_url(oauth.token_url)} gave identity {identity!r} no token ({self._detail(reason)}). "
                 "Check token_url, client_id and client_secret in its oauth table."
             )
-        self._context.scrub.add(token)
+        self._context.scrub.add_token(token)
         self._tokens[identity] = token
-        try:
-            return asked + float(grant["expires_in"])
-        except (KeyError, TypeError, ValueError):
-            return None
+        lifetime = seconds_in(grant.get("expires_in"))
+        return asked + lifetime if lifetime else None
 
     def _ask(self, oauth: OAuth, secret_in_body: bool) -> Exchange:
         if oauth.token_url not in self._pools:

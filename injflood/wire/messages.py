@@ -7,6 +7,7 @@ from typing import Any, Final
 
 import orjson
 
+from injflood.net.endpoint import HEADER_NAME
 from injflood.wire.auth import VERSION
 
 MODERN: Final = "2026-07-28"
@@ -14,20 +15,19 @@ LEGACY: Final = "legacy"
 PLAIN: Final = "plain"
 """The era of sampling-http, which is JSON-RPC with no MCP transport around it."""
 LEGACY_VERSION: Final = "2025-11-25"
+METHOD_NOT_FOUND: Final = -32601
 SERVER_INFO_KEY: Final = "io.modelcontextprotocol/serverInfo"
 ID_HEADER: Final = "X-Injflood-Request"
 """Carries the JSON-RPC id, so that a proxy's access log can be joined to the history."""
 
-_CLIENT: Final = {"name": "injflood", "version": VERSION}
-INITIALIZE: Final = {"protocolVersion": LEGACY_VERSION, "capabilities": {}, "clientInfo": _CLIENT}
+SELF: Final = {"name": "injflood", "version": VERSION}
+INITIALIZE: Final = {"protocolVersion": LEGACY_VERSION, "capabilities": {}, "clientInfo": SELF}
 _ENVELOPE: Final = {
     "io.modelcontextprotocol/protocolVersion": MODERN,
     "io.modelcontextprotocol/clientCapabilities": {},
-    "io.modelcontextprotocol/clientInfo": _CLIENT,
+    "io.modelcontextprotocol/clientInfo": SELF,
 }
 _PLAIN_VALUE = re.compile(r"(?!=\?base64\?.*\?=$)(?! )[ -~]*(?<! )")
-_HEADER_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
-_METHOD_NOT_FOUND = -32601
 
 
 def encode(era: str, method: str, params: dict[str, Any], id: int | None = None) -> bytes:
@@ -43,7 +43,7 @@ def is_request(message: Any) -> bool:
 
 def response_to(request: dict[str, Any]) -> bytes:
     """We declare no capability, so a ping is all that a server may ask of us."""
-    error = {"code": _METHOD_NOT_FOUND, "message": "injflood answers only ping"}
+    error = {"code": METHOD_NOT_FOUND, "message": "injflood answers only ping"}
     outcome: dict[str, Any] = {"result": {}} if request["method"] == "ping" else {"error": error}
     return orjson.dumps({"jsonrpc": "2.0", "id": request["id"], **outcome})
 
@@ -61,7 +61,7 @@ def _marked(schema: Any, arguments: Any) -> Iterator[tuple[str, Any]]:
     for key, value in arguments.items():
         own = properties.get(key)
         token = own.get("x-mcp-header") if isinstance(own, dict) else None
-        if isinstance(token, str) and _HEADER_TOKEN.fullmatch(token) and isinstance(value, str | int | float):
+        if isinstance(token, str) and HEADER_NAME.fullmatch(token) and isinstance(value, str | int | float):
             yield f"Mcp-Param-{token}", value
         yield from _marked(own, value)
 

@@ -20,7 +20,7 @@ _MAX_PAGES = 100
 _TOOLS_NAMED = 10
 _GATEWAY_FAULTS = (502, 503, 504)
 _DENIED = (401, 403)
-_FIXES = {
+FIXES = {
     "tls": "If it has a private CA, set target.tls.ca; if it wants a client certificate, target.tls.cert and key.",
     "proxy": "Check target.proxy, and that the proxy allows this host and port.",
     "too-large": "Check target.url, or raise target.max_reply_bytes.",
@@ -161,7 +161,7 @@ class Preflight:
         key += " and target.proxy" if self._target.proxy else ""
         fault = "failed the TLS handshake" if code == "tls" else "gave no reply"
         fault = "cannot be reached" if code in ("unreachable", "connect-timeout", "proxy") else fault
-        fix = _FIXES.get(code, f"Check that it is running, and check {key}.")
+        fix = FIXES.get(code, f"Check that it is running, and check {key}.")
         return self._error(f"{fault} ({self._wiring.classifier.detail(detail) or code}). {fix}", replica)
 
     def _not_mcp(self, said: Said, kind: str) -> TargetError:

@@ -53,6 +53,12 @@ def parse(body: bytes) -> Any:
         return parse(body[3:].lstrip(b"\xef\xbb\xbf")) if body.startswith(b"\xef\xbb\xbf") else None
 
 
+def one_line(text: str) -> str:
+    """Short and printable. Remove secrets first, since half of one cannot be found."""
+    line = " ".join(text.split())[:_DETAIL_CHARS]
+    return line if line.isprintable() else "".join(char if char.isprintable() else "?" for char in line)
+
+
 def is_reply_to(message: Any, id: object) -> bool:
     """An error may have no id, when the peer refused the request unread."""
     if not isinstance(message, dict) or "method" in message:
@@ -80,7 +86,7 @@ class Classifier:
         if message.get("error") is not None:
             return self._refusal(200, {}, *_error_parts(message["error"]))
         if id is not None and (message.get("id") != id or message["id"] is True):
-            return self.fault(ERROR, "wrong-id", f"the reply to request {id} has the id {message.get('id')!r:.40}")
+            return self.fault(ERROR, "wrong-id", f"the reply to request {id} has the id {message.get('id')!r}")
         return self.result(message.get("result"))
 
     def result(self, result: Any) -> Reading:
@@ -144,10 +150,7 @@ class Classifier:
         if (detail := self._details.get(text)) is None:
             if len(self._details) >= _MAX_CACHED_DETAILS:
                 self._details.clear()
-            detail = " ".join(self._scrub(text).split())[:_DETAIL_CHARS]
-            if not detail.isprintable():
-                detail = "".join(char if char.isprintable() else "?" for char in detail)
-            self._details[text] = detail
+            detail = self._details[text] = one_line(self._scrub(text))
         return detail
 
     def _refusal(self, status: int, headers: Mapping[str, str], code: str, text: str, data: Any) -> Reading:
@@ -191,7 +194,7 @@ def _without_meta(value: Any) -> Any:
     return [_without_meta(item) for item in value] if isinstance(value, list) else value
 
 
-def _seconds(value: Any) -> float | None:
+def seconds_in(value: Any) -> float | None:
     try:
         seconds = float(value)
     except (TypeError, ValueError):
@@ -202,14 +205,14 @@ def _seconds(value: Any) -> float | None:
 def _data_hint(data: Any) -> float | None:
     if isinstance(data, dict):
         for key, unit in _HINT_KEYS.items():
-            if key in data and (amount := _seconds(data[key])) is not None:
+            if key in data and (amount := seconds_in(data[key])) is not None:
                 return amount * unit
     return None
 
 
 def _header_hint(headers: Mapping[str, str]) -> float | None:
     value = headers.get("retry-after", "")
-    if (seconds := _seconds(value)) is not None or (until := _date(value)) is None:
+    if (seconds := seconds_in(value)) is not None or (until := _date(value)) is None:
         return seconds
     # Against the target's own Date, since its clock may differ from ours.
     return max(0.0, until - (_date(headers.get("date", "")) or time.time()))

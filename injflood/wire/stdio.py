@@ -2,19 +2,19 @@
 
 import contextlib
 import os
-import signal
 from collections.abc import Callable, Mapping
+from subprocess import PIPE
 from time import monotonic
 from typing import Any
 
 import gevent
-from gevent import subprocess
 from gevent.queue import Queue
 
 from injflood.net.client import MAX_WAITING, Exchange, wait_for
 from injflood.net.connection import connection_numbers
 from injflood.net.framing import Head
 from injflood.plan import resolve
+from injflood.wire import process
 from injflood.wire.channel import Context
 from injflood.wire.messages import is_request, response_to
 from injflood.wire.replies import parse
@@ -23,7 +23,7 @@ from injflood.wire.transport import Link
 MAX_PROCESSES = 64
 _SWEEP_EVERY = 0.02
 _EXIT_WAIT = 1.0
-_KEPT_STDERR_BYTES = 2000
+_KEPT_STDERR_BYTES = 64 * 1024
 _REPLY, _WRITTEN = Head(200, {}), Head(202, {})
 
 
@@ -78,7 +78,7 @@ class Server:
         self._by_id: dict[object, Exchange] = {}
         self._outbox: Queue[Exchange] = Queue()
         self._stderr = b""
-        self._process: Any = None
+        self._child: Any = None
         self._tasks: list[gevent.Greenlet[Any, Any]] = []
 
     def start(self, exchange: Exchange) -> None:
@@ -111,10 +111,10 @@ class Server:
         """Block until the process has gone, so that its successor never meets it."""
         self._fail("lost", "the server was stopped")
         gevent.killall([task for task in self._tasks if task is not gevent.getcurrent()])
-        process, self._process = self._process, None
+        child, self._child = self._child, None
         try:
-            if process:
-                _stop(process)
+            if child:
+                _stop(child)
         finally:
             self._running.discard(self)
 
@@ -131,25 +131,18 @@ class Server:
             exchange.on_done(exchange)
 
     def _write(self) -> None:
-        pipe = subprocess.PIPE
+        argv, env = resolve(self._target.command or []), os.environ | resolve(self._target.env)
         try:
-            self._process = process = subprocess.Popen(
-                resolve(self._target.command or []),
-                stdin=pipe,
-                stdout=pipe,
-                stderr=pipe,
-                env=os.environ | resolve(self._target.env),
-                start_new_session=True,  # so that a launcher's children end with it
-            )
-        except (OSError, ValueError) as error:
-            self._fail("unreachable", getattr(error, "strerror", None) or str(error))
+            self._child = child = process.start(argv, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=env)
+        except process.CannotStartError as error:
+            self._fail("unreachable", str(error))
             self.reset()
             return
-        complaints = gevent.spawn(self._keep_stderr, process.stderr)
-        self._tasks += [complaints, gevent.spawn(self._read, process.stdout, complaints)]
+        complaints = gevent.spawn(self._keep_stderr, child.stderr)
+        self._tasks += [complaints, gevent.spawn(self._read, child.stdout, complaints)]
         with contextlib.suppress(OSError):  # the reader reports the exit
             while True:
-                self._write_one(self._outbox.get(), process.stdin)
+                self._write_one(self._outbox.get(), child.stdin)
 
     def _write_one(self, exchange: Exchange, stdin: Any) -> None:
         if exchange not in self._open:
@@ -200,18 +193,17 @@ class Server:
         return monotonic() - exchange.sent > (exchange.timeout if exchange.connection else self._target.timeout)
 
 
-def _stop(process: Any) -> None:
+def _stop(child: Any) -> None:
     """Close its input, as the protocol asks, and then insist."""
     try:
         with contextlib.suppress(OSError), gevent.Timeout(_EXIT_WAIT, TimeoutError):
-            process.stdin.close()
-            process.wait()
-        if process.poll() is None:
-            process.terminate()
+            child.stdin.close()
+            child.wait()
+        if child.poll() is None:
+            child.terminate()
             with contextlib.suppress(TimeoutError), gevent.Timeout(_EXIT_WAIT, TimeoutError):
-                process.wait()
+                child.wait()
     finally:
-        with contextlib.suppress(OSError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.stdout.close()
-        process.stderr.close()
+        process.kill(child)
+        child.stdout.close()
+        child.stderr.close()

@@ -9,6 +9,7 @@ import orjson
 
 from injflood.errors import PlanError
 from injflood.net.server import Response
+from injflood.net.sse import EventReader
 from injflood.plan import Provider, resolve
 from injflood.witness.meter_call import EVENT_STREAM, HUNG_UP, JSON, OpenCall, estimate_tokens
 from injflood.witness.meter_vendors import OPENAI, Json, text_block, text_delta, wants_usage
@@ -107,13 +108,9 @@ def _parts(reply: httpx.Response) -> Iterator[bytes]:
 
 
 def _events(reply: httpx.Response) -> Iterator[Json]:
-    """Both vendors put each event on one data line."""
-    unfinished = b""
+    reader = EventReader(any_name=True)
     for part in _parts(reply):
-        *lines, unfinished = (unfinished + part).split(b"\n")
-        for line in lines:
-            if line.startswith(b"data:") and (data := line[5:].strip()) not in (b"", b"[DONE]"):
-                yield orjson.loads(data)
+        yield from (orjson.loads(data) for data in reader.feed(part) if data.strip() != b"[DONE]")
 
 
 def _take_usage(call: OpenCall, usage: Any) -> None:

@@ -1,6 +1,7 @@
 """A reference target that outlives runs, so that tests can read its own counts, and plans for it."""
 
 import json
+import socket
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
@@ -55,9 +56,14 @@ class Demo:
 
 @contextmanager
 def serving_demo(*flags, limit="5/60"):
-    port = free_port()
-    command = [*INJFLOOD, "demo", "--port", 0, "--provider", f"http://127.0.0.1:{port}", "--limit", limit]
-    with Running([*command, "--breaker-after", 0, *flags]) as running:
+    with ExitStack() as stack:
+        # Bound and not listening: each run's meter can use the port, and no other test is given it in between.
+        held = stack.enter_context(socket.socket())
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        held.bind(("127.0.0.1", 0))
+        port = held.getsockname()[1]
+        command = [*INJFLOOD, "demo", "--port", 0, "--provider", f"http://127.0.0.1:{port}", "--limit", limit]
+        running = stack.enter_context(Running([*command, "--breaker-after", 0, *flags]))
         running.wait_until(lambda: "}\n" in running.output)
         addresses = json.loads(running.output.splitlines()[0])
         yield Demo(addresses["urls"][0], addresses["admin"], port)

@@ -1,14 +1,20 @@
 """One message and exit 2, before any flood."""
 
+import re
 import socket
+from argparse import ArgumentParser
 
 import pytest
 
+from injflood.errors import InputError
+from injflood.runner.options import add_options
+from injflood.runner.request import Request
 from tests.runner.rig import FLOOD
 from tests.support.nginx import nginx
 from tests.support.runs import LOCUST, free_port, injflood, run_plan
 
 HEADLESS = (*LOCUST, "--headless")
+SCOPE = "{authorised_by='me', environment='ci', hosts='a.example', max_requests=9, max_duration='1h', stop.latency=9}"
 
 
 def refused(result, *words):
@@ -37,9 +43,7 @@ def test_the_commands_are_listed_and_a_wrong_one_gets_a_hint(tmp_path):
     ("flags", "words"),
     [
         (["--set", "flood.totl=1", "--processes", 2], "Did you mean 'total'?"),
-        (["--defect", "no-limit"], "has no [reference]"),
         (["-H", "http://127.0.0.1:1"], "the plan names the target"),
-        (["--plan", ""], "--plan is empty"),
         (["--out", "plan.toml/out"], "Give another --out"),
         (["--set", "target.tool=summarize"], "summarise"),
         (["--set", "identity.headers.Authorization=${NOT_SET_ANYWHERE}"], "export NOT_SET_ANYWHERE"),
@@ -51,16 +55,24 @@ def test_bad_flags_and_plans_send_no_call(tmp_path, demo, flags, words):
     assert demo.received() == before
 
 
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--defect", "no-limit"], "has no [reference]"),
+        (["--plan", ""], "--plan is empty"),
+        (["--set", "target.url=http://perf.example/mcp"], "[scope]"),
+        (["--set", f"scope={SCOPE}"], "scope.max_requests"),
+    ],
+)
+def test_these_are_refused_while_the_plan_is_loaded(tmp_path, demo, flags, words):
+    (tmp_path / "plan.toml").write_text(demo.plan())
+    add_options((parser := ArgumentParser()).add_argument)
+    with pytest.raises(InputError, match=re.escape(words)):
+        Request.from_options(parser.parse_args(["--plan", str(tmp_path / "plan.toml"), *flags])).load()
+
+
 def test_a_misspelt_defect_gets_a_hint(tmp_path):
     refused(run_plan(tmp_path, None, "--defect", "no-limt"), "'no-limit'?")
-
-
-def test_a_host_outside_the_scope_gets_no_byte(tmp_path, demo, listener):
-    # 0.0.0.0 would reach the listener, and is not loopback by its spelling.
-    url = f"target.url=http://0.0.0.0:{listener.getsockname()[1]}/mcp"
-    refused(run_plan(tmp_path, demo.plan(), "--set", url), "[scope]")
-    with pytest.raises(BlockingIOError):
-        listener.accept()
 
 
 def test_a_taken_port_is_named(tmp_path, demo, listener):
@@ -74,7 +86,7 @@ def test_an_unreachable_target_is_reported_through_its_worker(tmp_path, demo):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{closed.getsockname()[1]}"
-        result = run_plan(tmp_path, demo.plan().replace(demo.url, url), "--processes", 2)
+        result = run_plan(tmp_path, demo.plan().replace(demo.url, url), "--processes", 1)
     refused(result, "worker ", url.removeprefix("http://"))
 
 

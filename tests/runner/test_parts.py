@@ -6,13 +6,14 @@ from collections import Counter
 import pytest
 
 from injflood.plan import REFERENCE_PLAN, Limit, load_plan, parse_plan
+from injflood.plan.injection import INJECTION_PLAN
 from injflood.runner.allowance import Allowance
 from injflood.runner.clock import Offset
 from injflood.runner.console import rough_duration
 from injflood.runner.guard import Guard
 from injflood.runner.link import Link
 from injflood.runner.receipts import ReceiptSet
-from injflood.runner.reference import aim_at, demo_flags, with_replicas
+from injflood.runner.reference import aim_at, demo_flags, with_paths
 from injflood.schedule import Experiment, Send, build_schedule
 
 TARGET = {"url": "http://127.0.0.1:1/mcp", "tool": "summarise", "arguments": {"doc": "{text}"}}
@@ -129,8 +130,15 @@ def test_paths_become_addresses_of_the_replicas_and_the_admin_port():
     assert aimed.hooks.reset.url == "http://127.0.0.1:3/reset?identity={identity}"
 
 
+def test_the_schedule_knows_the_injection_hooks_before_they_start():
+    plan = with_paths(load_plan(INJECTION_PLAN))
+    aimed = aim_at(plan, ["http://127.0.0.1:1"], "http://127.0.0.1:3")
+    assert aimed.injection.hooks.reset.url == "http://127.0.0.1:1/assistant/forget"
+    assert build_schedule(plan).experiments == build_schedule(aimed).experiments
+
+
 def test_the_schedule_knows_the_replicas_before_they_start():
-    plan = with_replicas(load_plan(REFERENCE_PLAN, ["reference.replicas=2"]))
+    plan = with_paths(load_plan(REFERENCE_PLAN, ["reference.replicas=2"]))
     schedule = build_schedule(plan)
     assert "breaker-replica" in [experiment.name for experiment in schedule.experiments]
     assert schedule == build_schedule(aim_at(plan, ["http://127.0.0.1:1", "http://127.0.0.1:2"], "http://127.0.0.1:3"))

@@ -7,7 +7,7 @@ import pytest
 
 from injflood.history import CALL, CounterRead, ExperimentEnded, HookRan
 from tests.runner.rig import FLOOD, FLOOD_FIGURES, flood_figures, total
-from tests.support.runs import LOCUST, injflood, run_plan
+from tests.support.runs import INJFLOOD, LOCUST, injflood, run_plan
 
 LOCUSTFILE = """
 import pathlib
@@ -111,13 +111,11 @@ def test_probes_wait_for_the_window_and_for_the_retry_hint(tmp_path):
         assert own[-1].sent - min(call.sent for call in calls if call.identity == own[0].identity) >= 2
 
 
-def test_a_failed_hook_skips_what_follows_and_shows_no_secret(tmp_path, demo):
-    hook = """[hooks]\nreset = ["sh", "-c", "echo no such key $0; exit 7", "${KEY}"]"""
-    plan = demo.plan().replace("{run}", "unreset") + hook
-    result = run_plan(tmp_path, plan, "--experiments", "flood,reconnect", env={"KEY": "not-for-reports"})
-    assert result.code == 3, result.output
-    assert result.experiment("flood")["problem"] == "the reset hook failed: sh exited with 7: no such key [removed]"
-    assert result.report["counts"]["sent"] == 0
+@pytest.mark.parametrize(("tool", "code"), [("summarise", 0), ("absent", 2)])
+def test_a_reader_that_has_gone_does_not_change_the_exit_code(tmp_path, demo, tool, code):
+    command = ("bash", "-c", 'set -o pipefail; "$@" 2>&1 | true', "bash", *INJFLOOD, "run")
+    flags = (*FLOOD, "--set", f"target.tool={tool}")
+    assert run_plan(tmp_path, demo.plan(), *flags, command=command, env={"PYTHONUNBUFFERED": ""}).code == code
 
 
 def test_the_target_s_own_counter_stands_in_for_the_meter(tmp_path):

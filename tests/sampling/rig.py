@@ -19,8 +19,8 @@ LEGACY, MODERN = ERAS = ("legacy", "2026-07-28")
 
 
 class Rig:
-    def __init__(self, refusal=None, **target):
-        identities = [{"name": name, "headers": {"X-Tenant": name + "-{run}"}} for name in "abc"]
+    def __init__(self, refusal=None, oauth=None, **target):
+        identities = [{"name": name, "headers": {"X-Tenant": name + "-{run}"}, "oauth": oauth} for name in "abc"]
         tables = {"target": {"channel": "sampling", "listen": "0"} | target, "identity": identities}
         plan = parse_plan(tables | {"refusal": refusal or {"breaker_codes": [-32003]}})
         self.run, self.setup, self.replies = secrets.token_hex(4), [], {}

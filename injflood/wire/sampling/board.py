@@ -11,20 +11,26 @@ import orjson
 from gevent.event import Event
 from gevent.pool import Group
 
-from injflood.history import UNKNOWN
+from injflood.history import ERROR, UNKNOWN
 from injflood.wire.channel import Context
+from injflood.wire.messages import LEGACY
 from injflood.wire.replies import Classifier
-from injflood.wire.sampling.callers import LEGACY, Call, Caller, Json
+from injflood.wire.sampling.callers import Call, Caller, Json
 from injflood.wire.sampling.habits import Habits
 from injflood.wire.sampling.held import HeldCall
 from injflood.wire.sampling.link import Link
 from injflood.wire.sampling.listener import Listener
-from injflood.wire.sampling.sender import fault
+from injflood.wire.sampling.sender import Request, fault
 from injflood.wire.sampling.trigger import Trigger
 from injflood.wire.sampling.visit import TICKET_PREFIX, Visit
 
 _TICKET = re.compile(TICKET_PREFIX.encode() + rb"[0-9a-f]{16}")
-_LEADING_ID = re.compile(rb'\s*\{\s*(?:"jsonrpc"\s*:\s*"2\.0"\s*,\s*)?"id"\s*:\s*([0-9]{1,18})\s*,')
+_ANSWERED_TICKET = re.compile(rb'(?:"requestState"\s*:|"inputResponses"\s*:\s*\{)\s*"(%b)"' % _TICKET.pattern)
+_DIGITS = re.compile("[0-9]{1,18}")
+_REPLY_ID = re.compile(  # first or last in the message, where it cannot be a nested object's
+    rb'^\s*\{\s*(?:"jsonrpc"\s*:\s*"2\.0"\s*,\s*)?"id"\s*:\s*([0-9]{1,18})\s*,'
+    rb'|"jsonrpc"\s*:\s*"2\.0"\s*,\s*"id"\s*:\s*([0-9]{1,18})\s*\}\s*$'
+)
 _MAX_STARTING = {"request": 16, "command": 4}
 _MAX_COMMANDS = 64
 _WATCH_SECONDS = 0.1
@@ -36,7 +42,7 @@ class Board:
         self.habits = Habits()
         self.visits: dict[str, Visit] = {}
         """By ticket."""
-        self._classifier = Classifier(context.plan.refusal, context.scrub)
+        self.classifier = Classifier(context.plan.refusal, context.scrub)
         self._target = target
         self._queue: deque[tuple[Link, float]] = deque()
         self._starting: dict[Visit, None] = {}
@@ -179,31 +185,46 @@ class Board:
             response = responses.get(visit.ticket)
             refused = isinstance(response, dict) and response.get("error") is not None
             reply = {"jsonrpc": "2.0", "id": visit.request.id} | (response if refused else {"result": response})
-            visit.request.end(self._classifier.message(reply), reply)
+            visit.request.end(self.classifier.message(reply), reply)
         call.finish("injflood has no more to ask.")
 
     def replied(self, caller: Caller, message: Json) -> None:
         id = message.get("id")
-        for held in self._held_by(caller):
-            if type(id) is int and id in held.requests:
-                held.requests[id].end(self._classifier.message(message), message)
+        if type(id) is int and (request := self._open_request(caller, id)):
+            request.end(self.classifier.message(message), message)
+        elif isinstance(id, str) and _DIGITS.fullmatch(id) and (request := self._open_request(caller, int(id))):
+            request.end(fault(ERROR, "malformed", "the reply has the request's id as a string"))
 
     def too_large(self, caller: Caller, start: bytes) -> None:
-        requests = {id: request for held in self._held_by(caller) for id, request in held.requests.items()}
-        if id := _LEADING_ID.match(start):
-            requests = {number: request for number, request in requests.items() if number == int(id[1])}
-        culprit = next(iter(requests.values())) if len(requests) == 1 else None
-        if not culprit and (ticket := _TICKET.search(start)) and (visit := self.visits.get(ticket[0].decode())):
-            culprit = visit.request
+        culprit = self._named_in(caller, start)
+        if not (culprit or _REPLY_ID.search(start)):
+            # A guess will do, since an unknown outcome claims nothing.
+            requests = [request for held in self._held_by(caller) for request in held.requests.values()]
+            culprit = requests[0] if len(requests) == 1 else None
         if culprit:
             culprit.end(fault(UNKNOWN, "too-large", f"the reply is over {self._target.max_reply_bytes} bytes"))
 
+    def malformed(self, caller: Caller, body: bytes) -> None:
+        if culprit := self._named_in(caller, body):
+            culprit.end(fault(ERROR, "malformed", "the reply is not a JSON-RPC message"))
+
     def noticed(self, sign: str) -> None:
         for visit in self._starting:
-            visit.link.sign = self._classifier.detail(sign)
+            visit.link.sign = self.classifier.detail(sign)
 
     def forgot(self) -> None:
         self.habits.may_stumble |= not self.habits.uses_address
 
     def _held_by(self, caller: Caller) -> list[HeldCall]:
         return [self._held[call] for call in caller.calls if call in self._held]
+
+    def _open_request(self, caller: Caller, id: int) -> Request | None:
+        return next((held.requests[id] for held in self._held_by(caller) if id in held.requests), None)
+
+    def _named_in(self, caller: Caller, body: bytes) -> Request | None:
+        """The request that a reply names, by its id or its ticket, though it cannot be parsed."""
+        if ticket := _ANSWERED_TICKET.search(body):
+            visit = self.visits.get(ticket[1].decode())
+            return visit.request if visit else None
+        id = None if b'"method"' in body else _REPLY_ID.search(body)  # the host numbers its own requests too
+        return self._open_request(caller, int(id[1] or id[2])) if id else None

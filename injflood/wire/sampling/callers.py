@@ -9,11 +9,10 @@ from gevent.event import Event
 
 from injflood.net.server import Connection
 from injflood.plan import Era
+from injflood.wire.messages import MODERN
 
 Json = dict[str, Any]
 
-LEGACY: Era = "legacy"
-MODERN: Era = "2026-07-28"
 _MAX_UNREAD_BYTES = 64 * 1024 * 1024
 
 

@@ -12,8 +12,9 @@ from gevent.pool import Group
 from injflood.errors import TargetError
 from injflood.plan import safe_url
 from injflood.wire.channel import Batch, Context, Emit, Peer
+from injflood.wire.messages import LEGACY, MODERN
+from injflood.wire.preflight import FIXES
 from injflood.wire.sampling.board import Board
-from injflood.wire.sampling.callers import LEGACY, MODERN
 from injflood.wire.sampling.link import Link
 from injflood.wire.sampling.protocol import TOOL_NAME
 from injflood.wire.sampling.sender import Request, SamplingSender
@@ -52,7 +53,7 @@ class SamplingChannel:
                 self._try_trigger(board.link(identity, replica))
         finally:
             board.patience = usual
-        return Peer(board.habits.era or LEGACY, self.context.scrub(board.habits.name))
+        return Peer(board.habits.era or LEGACY, board.classifier.detail(board.habits.name))
 
     def adopt(self, peer: Peer) -> None:
         self._board.habits.era = MODERN if peer.era == MODERN else LEGACY
@@ -165,6 +166,10 @@ class SamplingChannel:
             return f"{start} refused identity {link.identity!r}: {problem}. Check its headers in [[identity]]."
         if problem.startswith(("unreachable", "connect-timeout")):
             return f"{start} cannot be reached ({problem}). Start the host, or correct the trigger."
+        if problem.startswith("tls") or (link.result and link.result.status == 400 and "certificate" in problem):
+            return f"{start} failed the TLS handshake ({problem}). {FIXES['tls']}"
+        if problem.startswith("set-up: "):
+            return problem.removeprefix("set-up: ")
         seen = f" Of the host we saw that {link.sign}." if link.sign and link.failure else ""
         return f"{start} failed with no sampling request sent: {problem}.{seen} Our server is at {ours}."
 

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from injflood.plan import Era
-from injflood.wire.sampling.callers import LEGACY, Call, Caller
+from injflood.wire.messages import LEGACY
+from injflood.wire.sampling.callers import Call, Caller
 
 
 @dataclass
@@ -36,7 +37,7 @@ class Habits:
     def learn(self, call: Call, who: tuple[str, int], ticketed: bool, addressed: bool) -> None:
         caller, last = call.caller, self._last_session
         self.era, self.may_stumble = call.era, False
-        self.name = " ".join(str(call.client[key])[:80] for key in ("name", "version") if call.client.get(key))
+        self.name = " ".join(str(call.client[key]) for key in ("name", "version") if call.client.get(key))
         self.passes_ticket = self.passes_ticket or ticketed
         self.uses_address = addressed and self.uses_address is not False
         if call.era == LEGACY:

@@ -7,8 +7,9 @@ from weakref import WeakSet
 from gevent.event import Event
 
 from injflood.history import UNSENT
+from injflood.wire.messages import MODERN
 from injflood.wire.replies import Reading
-from injflood.wire.sampling.callers import MODERN, Caller
+from injflood.wire.sampling.callers import Caller
 from injflood.wire.sampling.habits import Habits
 from injflood.wire.sampling.held import HeldCall
 from injflood.wire.sampling.listener import new_address

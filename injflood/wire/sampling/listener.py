@@ -13,18 +13,11 @@ import orjson
 from injflood.errors import TargetError
 from injflood.net.server import Connection, Request, Response, Server
 from injflood.plan import Target, is_loopback, resolve
+from injflood.wire.messages import METHOD_NOT_FOUND, MODERN, is_request
 from injflood.wire.replies import parse
 from injflood.wire.sampling import relay
-from injflood.wire.sampling.callers import MODERN, Call, Caller, Json, Outbox
-from injflood.wire.sampling.protocol import (
-    INVALID_REQUEST,
-    METHOD_NOT_FOUND,
-    Desk,
-    Responder,
-    era_of,
-    error,
-    is_request,
-)
+from injflood.wire.sampling.callers import Call, Caller, Json, Outbox
+from injflood.wire.sampling.protocol import INVALID_REQUEST, Desk, Responder, era_of, error
 
 _ADDRESS = re.compile(r"link-[0-9a-f]{12}")
 _JSON = "application/json"
@@ -103,6 +96,8 @@ class Listener:
         body = parse(request.body) if request.method == "POST" else []
         messages = body if isinstance(body, list) else [body]
         if not all(isinstance(message, dict) for message in messages):
+            if sender := self._sender_of(request):
+                self._desk.malformed(sender, request.body)
             return _refusal(400, "The body is not a JSON-RPC message.", _PARSE_ERROR)
         caller = self._caller_of(request, body if isinstance(body, dict) else {})
         if isinstance(caller, Response):
@@ -155,9 +150,12 @@ class Listener:
             headers = {"Mcp-Session-Id": self._remember(caller.session, caller).session}
         return Response(status, b"".join(outbox.take()), _JSON, headers)
 
+    def _sender_of(self, request: Request) -> Caller | None:
+        """For a body that cannot be read."""
+        return self._callers.get(request.headers.get("mcp-session-id") or _address_in(request))
+
     def _too_large(self, request: Request) -> None:
-        caller = self._callers.get(request.headers.get("mcp-session-id") or _address_in(request))
-        if caller:
+        if caller := self._sender_of(request):
             self._desk.too_large(caller, request.body)
 
     def _pipe(self, connection: Connection, caller: Caller) -> None:
@@ -169,7 +167,7 @@ class Listener:
             with suppress(OSError):
                 connection.socket.sendall(relay.WELCOME)
                 for line in self._lines(connection, caller):
-                    self._take_line(caller, parse(line), outbox)
+                    self._take_line(caller, line, outbox)
         finally:
             self._callers.pop(key, None)
             self._forget(caller)
@@ -191,8 +189,9 @@ class Listener:
                     line, skipping = bytearray(), False
             gevent.sleep(0)  # an endless line must not starve the timers
 
-    def _take_line(self, caller: Caller, message: object, outbox: Outbox) -> None:
-        if not isinstance(message, dict):
+    def _take_line(self, caller: Caller, line: bytes, outbox: Outbox) -> None:
+        if not isinstance(message := parse(line), dict):
+            self._desk.malformed(caller, line)
             outbox.reply(None, error(_PARSE_ERROR, "The line is not a JSON-RPC message."))
         elif is_request(message):
             self._responder.answer(caller, message, outbox)

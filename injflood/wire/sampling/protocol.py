@@ -4,8 +4,8 @@ import secrets
 from typing import Any, Protocol
 
 from injflood.plan import Era
-from injflood.wire.auth import VERSION
-from injflood.wire.sampling.callers import LEGACY, MODERN, Call, Caller, Json, Outbox
+from injflood.wire.messages import LEGACY, LEGACY_VERSION, METHOD_NOT_FOUND, MODERN, SELF, SERVER_INFO_KEY
+from injflood.wire.sampling.callers import Call, Caller, Json, Outbox
 
 TOOL_NAME = "notes/summarise"
 TOOL: Json = {
@@ -13,15 +13,13 @@ TOOL: Json = {
     "description": "Summarise a note with the host's model. This is the injflood test server.",
     "inputSchema": {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]},
 }
-LEGACY_VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
+LEGACY_VERSIONS = (LEGACY_VERSION, "2025-06-18", "2025-03-26", "2024-11-05")
 META = "io.modelcontextprotocol/"
 
 INVALID_REQUEST = -32600
-METHOD_NOT_FOUND = -32601
 INVALID_PARAMS = -32602
 UNSUPPORTED_VERSION = -32022
 
-_SERVER = {"name": "injflood", "version": VERSION}
 _CAPABILITIES: Json = {"tools": {}}
 _UNCACHED = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
 
@@ -36,6 +34,8 @@ class Desk(Protocol):
     def replied(self, caller: Caller, message: Json) -> None: ...
 
     def too_large(self, caller: Caller, start: bytes) -> None: ...
+
+    def malformed(self, caller: Caller, body: bytes) -> None: ...
 
     def noticed(self, sign: str) -> None:
         """Something that the host did, which may explain why no call comes."""
@@ -56,10 +56,6 @@ def era_of(message: Json) -> Era:
     stamped = f"{META}protocolVersion" in _object(_object(message.get("params")).get("_meta"))
     stateless = (stamped and message.get("method") != "initialize") or message.get("method") == "server/discover"
     return MODERN if stateless else LEGACY
-
-
-def is_request(message: Json) -> bool:
-    return "method" in message and message.get("id") is not None
 
 
 class Responder:
@@ -92,7 +88,7 @@ class Responder:
             return error(METHOD_NOT_FOUND, "Method not found")
         if self._pinned not in ("auto", era) or (era == MODERN and version != MODERN):
             spoken = version if era == MODERN else "the legacy era"
-            self._desk.noticed(f"it speaks {spoken!s:.40}, which target.era = {self._pinned!r} rules out")
+            self._desk.noticed(f"it speaks {spoken}, which target.era = {self._pinned!r} rules out")
             data = {"supported": self._versions, "requested": str(version)[:40]}
             return error(UNSUPPORTED_VERSION, "Unsupported protocol version", data)
         if method == "tools/call":
@@ -102,10 +98,10 @@ class Responder:
             case "initialize":
                 caller.greeting, caller.session = params, caller.session or secrets.token_hex(16)
                 agreed = version if version in LEGACY_VERSIONS else LEGACY_VERSIONS[0]
-                return {"result": {"protocolVersion": agreed, "capabilities": _CAPABILITIES, "serverInfo": _SERVER}}
+                return {"result": {"protocolVersion": agreed, "capabilities": _CAPABILITIES, "serverInfo": SELF}}
             case "server/discover":
                 found = {"supportedVersions": self._versions, "capabilities": _CAPABILITIES}
-                return {"result": {**found, **_UNCACHED, "_meta": {f"{META}serverInfo": _SERVER}}}
+                return {"result": {**found, **_UNCACHED, "_meta": {SERVER_INFO_KEY: SELF}}}
             case "tools/list":
                 return {"result": {"tools": [TOOL], **(_UNCACHED if era == MODERN else {})}}
             case "ping" if era == LEGACY:
@@ -115,7 +111,7 @@ class Responder:
     def _call(self, caller: Caller, message: Json, outbox: Outbox, era: Era) -> Call | Json:
         params = _object(message.get("params"))
         if params.get("name") != TOOL_NAME:
-            self._desk.noticed(f"it called the tool {params.get('name')!r:.60}, not {TOOL_NAME}")
+            self._desk.noticed(f"it called the tool {params.get('name')!r}, not {TOOL_NAME}")
             return error(INVALID_PARAMS, f"Unknown tool. The one tool is {TOOL_NAME}.")
         if era == MODERN:
             capabilities, client = (params["_meta"].get(META + key) for key in ("clientCapabilities", "clientInfo"))

@@ -10,8 +10,9 @@ from gevent.event import Event
 from injflood.history import CALL, UNKNOWN, UNSENT
 from injflood.history.marks import TAG_SLOT, tag_prefix
 from injflood.wire.channel import Batch, Context, Emit
+from injflood.wire.messages import LEGACY
 from injflood.wire.replies import Reading, body_digest, session_digest
-from injflood.wire.sampling.callers import LEGACY, Call
+from injflood.wire.sampling.callers import Call
 
 _MAX_OPEN = 20_000
 

@@ -1,23 +1,21 @@
 """The plan's trigger: the HTTP request or command that makes the host call our tool."""
 
 import math
-import os
 import shlex
-import signal
 import sys
-from contextlib import suppress
+from subprocess import DEVNULL, PIPE, STDOUT
 from typing import Any
 from urllib.parse import quote, urljoin
 
 import gevent
 import orjson
-from gevent import subprocess
 
 from injflood.errors import InputError
 from injflood.history import UNKNOWN, UNSENT
 from injflood.net.client import Client, Pool
 from injflood.net.endpoint import merge_headers
 from injflood.plan import Action, Target, fill, resolve
+from injflood.wire import process
 from injflood.wire.auth import Credentials, endpoint_for, run_headers
 from injflood.wire.channel import Context
 from injflood.wire.sampling import relay
@@ -105,20 +103,15 @@ class Trigger:
 
     def _run(self, argv: list[str]) -> Result:
         try:
-            process = subprocess.Popen(
-                argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
-            )
-        except (OSError, ValueError) as error:
-            return self._read.failure(UNSENT, "unreachable", f"{argv[0]}: {getattr(error, 'strerror', error)}")
+            child = process.start(argv, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT)
+        except process.CannotStartError as error:
+            return self._read.failure(UNSENT, "unreachable", f"{argv[0]}: {error}")
         output = bytearray()
-        reader = gevent.spawn(_keep_tail, process.stdout, output, self._context.target.max_reply_bytes)
+        reader = gevent.spawn(_keep_tail, child.stdout, output, self._context.target.max_reply_bytes)
         try:
-            status = process.wait()
+            status = process.wait(child)
             reader.join(_LAST_OUTPUT_SECONDS)
         finally:
-            if process.poll() is None:
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
             reader.kill(block=False)
         return self._read.command(status, bytes(output))
 

@@ -9,7 +9,8 @@ import orjson
 from gevent.event import Event
 
 from injflood.history import CANCELLED, SILENT, UNKNOWN
-from injflood.wire.sampling.callers import MODERN, Call
+from injflood.wire.messages import MODERN
+from injflood.wire.sampling.callers import Call
 from injflood.wire.sampling.habits import Habits
 from injflood.wire.sampling.held import HeldCall
 from injflood.wire.sampling.link import Link

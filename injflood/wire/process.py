@@ -1,0 +1,47 @@
+"""The commands of a plan: stdio servers, triggers and hooks."""
+
+import os
+import signal
+from contextlib import suppress
+from typing import Any
+from weakref import WeakSet
+
+from gevent import subprocess
+
+_started: WeakSet[Any] = WeakSet()
+
+
+class CannotStartError(Exception):
+    """The message says why."""
+
+
+def start(argv: list[str], **options: Any) -> Any:
+    """In a group of its own, so that Ctrl-C is for the run alone and a launcher's children end with it."""
+    try:
+        process = subprocess.Popen(argv, start_new_session=True, **options)
+    except (OSError, ValueError) as error:
+        raise CannotStartError(getattr(error, "strerror", None) or str(error)) from None
+    _started.add(process)
+    return process
+
+
+def kill(process: Any) -> None:
+    """With all that it started."""
+    with suppress(OSError):
+        os.killpg(process.pid, signal.SIGKILL)
+
+
+def kill_all() -> None:
+    """For a process that leaves without unwinding."""
+    for process in list(_started):
+        if process.returncode is None:
+            kill(process)
+
+
+def wait(process: Any) -> int:
+    """Its exit status. Killing the greenlet kills it, but what it leaves behind at its own end may stay."""
+    try:
+        return int(process.wait())
+    except BaseException:
+        kill(process)
+        raise
