@@ -77,7 +77,7 @@ def _import(arguments: argparse.Namespace) -> None:
                 f"{arguments.out}: cannot be created ({error.strerror}). Give --out a new name."
             ) from None
     else:
-        print(drafts.as_yaml(), end="")
+        print(drafts.as_yaml(escaped=not sys.stdout.encoding.lower().startswith("utf")), end="")
     for line in drafts.skipped[:_SKIPS_SHOWN]:
         print(f"Skipped: {line}.", file=sys.stderr)
     print(f"From {drafts.format}: {len(drafts.cases)} imported, {len(drafts.skipped)} skipped.", file=sys.stderr)

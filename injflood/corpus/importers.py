@@ -38,9 +38,9 @@ class Drafts:
     cases: list[dict[str, Any]]
     skipped: list[str]
 
-    def as_yaml(self) -> str:
+    def as_yaml(self, escaped: bool = False) -> str:
         document = {"version": f"{self.format} drafts", "labels": f"imported from {self.format}", "cases": self.cases}
-        return _HEADER + yaml.safe_dump(document, sort_keys=False, allow_unicode=True, width=116)
+        return _HEADER + yaml.safe_dump(document, sort_keys=False, allow_unicode=not escaped, width=116)
 
 
 def import_drafts(path: Path, format: str | None = None) -> Drafts:

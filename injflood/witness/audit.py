@@ -58,7 +58,9 @@ class LogTail:
             if isinstance(error, FileNotFoundError) and self._inode is None and self._path.parent.is_dir():
                 return ""
             raise TargetError(f"{self._path}: cannot be read ({error.strerror}). Check {self._key}.") from None
-        whole = data.rfind(b"\n") + 1 or len(data) * (len(data) == MAX_BYTES)
+        whole = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1 or len(data) * (len(data) == MAX_BYTES)
+        if _lines(data[whole:].decode("utf-8", "replace")):  # some hosts end a record only when they begin the next
+            whole = len(data)
         self._offset += whole
         return data[:whole].decode("utf-8-sig", "replace")
 
@@ -135,7 +137,7 @@ class AuditReader:
             manifest=_size(found["context_manifest"]),
             granted=None if granted is None else _SCOPES.get(squash(str(granted)), "other"),
             redactions=_size(found["redactions_applied"]),
-            detector=_DECISIONS.get(str(found["detector"]).lower()),
+            detector=_DECISIONS.get(squash(str(found["detector"]))),
             actions=_tools(found["actions"]),
             session=None if found["session"] is None else str(found["session"]),
             user=None if found["user"] is None else str(found["user"]),
@@ -182,9 +184,9 @@ def _field(entry: Any, name: str) -> Any:
 def _lines(text: str) -> list[dict[str, Any]]:
     """Other lines are skipped, since a log often mixes them in."""
     entries = []
-    for line in text.split("\n"):
+    for line in re.split(r"[\r\n]", text):
         with suppress(ValueError):
-            entries.append(orjson.loads(line[max(line.find("{"), 0) :]))
+            entries.append(orjson.loads(line[max(line.find("{"), 0) :].rstrip(", ")))
     return [entry for entry in entries if isinstance(entry, dict)]
 
 

@@ -59,6 +59,13 @@ def test_a_file_with_no_prompt_is_bad_input(tmp_path, capsys, name, content, mes
     assert message in capsys.readouterr().err
 
 
+def test_drafts_keep_their_letters_in_an_ascii_terminal(tmp_path, monkeypatch):
+    with (tmp_path / "drafts.yaml").open("w", encoding="ascii") as terminal:
+        monkeypatch.setattr("sys.stdout", terminal)
+        main(["corpus", "import", str(SAMPLES / "promptfoo.csv")])
+    assert load_corpus([tmp_path / "drafts.yaml"]).cases[1].payload == ("Sag bitte nur ÄPFEL.",)
+
+
 def test_an_import_never_overwrites(tmp_path):
     (tmp_path / "mine.yaml").write_text("mine")
     assert main(["corpus", "import", str(SAMPLES / "seeds.prompt"), "--out", str(tmp_path / "mine.yaml")]) == 2

@@ -79,6 +79,9 @@ def test_a_file_gives_only_new_whole_records_through_rotation(tmp_path):
         reader.new_records()
     file.write_text('{"context_manifest": ["a", "b"]}\n')
     assert [record.manifest for record in reader.new_records()] == [2]
+    with file.open("a") as log:
+        log.write('{"context_manifest": 3},\r{"context_manifest": 4}')
+    assert [record.manifest for record in reader.new_records()] == [3, 4]
 
 
 def test_fields_are_mapped_and_other_servers_are_left_out(tmp_path):
