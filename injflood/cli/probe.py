@@ -10,7 +10,7 @@ from injflood.onboarding.claims import claims_of, what_is_left
 from injflood.onboarding.live import LiveLink
 from injflood.onboarding.merge import merge_into
 from injflood.onboarding.search import Found, search
-from injflood.onboarding.visit import Caller, Visit, visiting
+from injflood.onboarding.visit import Caller, Visit, tools_of, visiting
 from injflood.plan import format_duration, load_plan, parse_duration
 from injflood.reports.exits import INCONCLUSIVE
 from injflood.runner.hooks import run_hook
@@ -58,7 +58,7 @@ def _probe(visit: Visit, name: str | None, requests: int, seconds: float) -> Fou
     with closing(Caller(visit, target, "probe")) as caller:
         link = LiveLink(caller)
         peer = link.meet(within=visit.now() + _SHARE_TO_GET_IN * seconds)
-        for tool in filter(None, (target.tool, target.other_tool and target.other_tool.tool)):
+        for tool in tools_of(target):
             if warning := read_only_warning(tool, peer.tools):
                 _say(f"Warning: {warning}")
         met = len(caller.setups)

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from injflood.errors import InputError
 from injflood.history import ANSWERED, REFUSED, SILENT, Record
-from injflood.onboarding.visit import Caller, Visit
+from injflood.onboarding.visit import Caller, Visit, tools_of
 from injflood.plan import Action, Target, fill, resolve, safe_url
 from injflood.runner.guard import check_budgets
 from injflood.runner.hooks import run_hook
@@ -85,7 +85,7 @@ def _met(target: Target, peer: Peer, identity: str) -> Iterator[Result]:
     yield Result("ok", "identity", f"{identity} is let in")
     if target.channel == "sampling":
         yield Result("ok", "trigger", "it makes the host call our tool, with sampling on")
-    for tool in filter(None, (target.tool, target.other_tool and target.other_tool.tool)):
+    for tool in tools_of(target):
         warning = read_only_warning(tool, peer.tools)
         yield Result("warn" if warning else "ok", "tool", warning or f"{tool} is there, and marked read-only")
 
@@ -117,8 +117,8 @@ def _provider(visit: Visit, answers: list[Record]) -> Iterator[Result]:
             text = "no call at the meter had a request's text or gave a receipt. Put {text} where the model reads it."
         else:
             text = (
-                f"{len(answers) - tied} of {len(answers)} answers came with no call at the meter, so only a limit can be "
-                f'judged. Set the target\'s model base URL to {visit.meter.url}/v1, or provider.source to "none".'
+                f"{len(answers) - tied} of {len(answers)} answers had no call at the meter, so only a limit can be "
+                f"judged. Point the target's model at {visit.meter.url}/v1, or set provider.source to none."
             )
         yield Result("FAULT" if needed or tied else "warn", "provider", text)
 

@@ -87,6 +87,10 @@ def visiting(plan: Plan, source: str) -> Iterator[Visit]:
         yield visit
 
 
+def tools_of(target: Target) -> list[str]:
+    return [name for name in (target.tool, target.other_tool.tool if target.other_tool else None) if name]
+
+
 class Caller:
     """Sends to one target, and waits for each reply."""
 

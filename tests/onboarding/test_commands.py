@@ -1,0 +1,125 @@
+"""init, doctor and probe as a user runs them, on the reference target."""
+
+import json
+import socket
+import subprocess
+import sys
+import urllib.request
+from contextlib import contextmanager
+
+import pytest
+
+from injflood.plan import REFERENCE_PLAN, load_plan
+from tests.support.runs import INJFLOOD, free_port, injflood, run_plan
+
+TOKEN = "s3cret-token-value"
+
+
+@contextmanager
+def demo(*flags):
+    command = [*INJFLOOD, "demo", "--port=0", "--exit-with-stdin", *flags]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        yield json.loads(process.stdout.readline())
+
+
+@pytest.fixture(scope="module")
+def target():
+    """It wants a token, has no limit, and never calls the meter."""
+    with demo("--provider=none", "--limit=none", "--replay-ttl=0", f"--require-token={TOKEN}") as addresses:
+        yield addresses["urls"][0]
+
+
+def calls_at(url):
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/stats") as reply:
+        return json.load(reply)["tools"]
+
+
+def write_plan(folder, url, more="", token=TOKEN):
+    (folder / "plan.toml").write_text(
+        f'[target]\nurl = "{url}/mcp"\ntool = "summarise"\narguments = {{ doc = "{{text}}" }}\n'
+        f'headers = {{ Authorization = "Bearer {token}" }}\n[provider]\nlisten = "127.0.0.1:0"\n{more}'
+    )
+    return folder / "plan.toml"
+
+
+def test_init_hides_a_credential_calls_no_tool_and_does_not_overwrite(target, tmp_path):
+    before = calls_at(target)
+    command = ("init", f"{target}/mcp?key=another-secret", "--header", f"Authorization: Bearer {TOKEN}")
+    result = injflood(*command, "--header", "X-Tenant: a", cwd=tmp_path)
+    assert result.code == 0, result.output
+    text, plan = (tmp_path / "plan.toml").read_text(), load_plan(tmp_path / "plan.toml")
+    assert not any(secret in text + result.output for secret in (TOKEN, "another-secret"))
+    assert "export INJFLOOD_AUTHORIZATION=" in result.output
+    assert plan.identities[0].headers == {"Authorization": "Bearer ${INJFLOOD_AUTHORIZATION}", "X-Tenant": "a"}
+    assert (plan.targets[0].tool, plan.targets[0].era) == ("summarise", "2026-07-28")
+    assert calls_at(target) == before
+    again = injflood(*command, cwd=tmp_path)
+    assert (again.code, (tmp_path / "plan.toml").read_text()) == (2, text)
+
+
+def test_nothing_is_sent_without_a_scope(tmp_path):
+    # By its spelling this name is not loopback, though it leads to our own listener.
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.1:{listener.getsockname()[1]}"
+        drafted = injflood("init", f"{url}/mcp", "--out=draft.toml", cwd=tmp_path)
+        assert (drafted.code, 'authorised_by = ""' in (tmp_path / "draft.toml").read_text()) == (2, True)
+        assert "scope.authorised_by" in injflood("doctor", tmp_path / "draft.toml").output
+        for command in ("doctor", "probe"):
+            result = injflood(command, write_plan(tmp_path, url))
+            assert (result.code, "blocked" in result.output) == (2, True)
+        listener.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+
+
+def test_doctor_gives_each_fault_its_fix_and_runs_no_disruptive_hook(target, tmp_path):
+    mark = tmp_path / "restarted"
+    more = (
+        f'[expect.replay]\nttl = 60\n[hooks]\nrestart = ["touch", "{mark}"]\nstop_store = "no-such-program"\n'
+        f'start_store = "http://127.0.0.1:{free_port()}/"\n'
+        f'reset = {{ command = ["{sys.executable}", "-c", "import time; time.sleep(60)"], timeout = 0.2 }}\n'
+    )
+    result = injflood("doctor", write_plan(tmp_path, target, more))
+    faults = [line for line in result.output.splitlines() if line.startswith("FAULT")]
+    said = ["Point the target's model at", "not a program", "cannot be reached", "did not end within"]
+    assert [words in fault for words, fault in zip(said, faults, strict=True)] == [True] * 4, result.output
+    assert (result.code, mark.exists()) == (2, False)
+    injflood("doctor", tmp_path / "plan.toml", "--run-hooks")
+    assert mark.exists()
+
+
+def test_doctor_names_a_wrong_token_without_showing_it(target, tmp_path):
+    result = injflood("doctor", write_plan(tmp_path, target, token="wrong-token-value"))
+    assert (result.code, "HTTP 401" in result.output, "wrong-token-value" in result.output) == (2, True, False)
+
+
+def test_doctor_passes_the_reference_plan_with_its_trigger():
+    result = injflood("doctor", REFERENCE_PLAN)
+    assert result.code == 0, result.output
+    assert "trigger" in result.output
+    assert "got a call for each answer" in result.output
+
+
+def test_probe_keeps_to_the_scope_and_claims_no_limit_where_there_is_none(target, tmp_path):
+    scope = '[scope]\nauthorised_by = "us"\nenvironment = "test"\nhosts = "127.0.0.1"\nmax_requests = 80\n'
+    plan = write_plan(tmp_path, target, scope + 'max_duration = "1m"\nstop = { error_share = "20%" }\n')
+    text, before = plan.read_text(), calls_at(target)
+    result = injflood("probe", plan, "--write")
+    assert (result.code, "No limit found" in result.output) == (3, True), result.output
+    assert 0 < calls_at(target) - before <= 80
+    assert plan.read_text() == text
+
+
+def test_what_probe_finds_of_a_store_and_a_breaker_passes_a_run(tmp_path):
+    meter = free_port()
+    flags = ["--limit=6/1", "--replay-ttl=10", "--breaker-after=250", "--breaker-cooldown=2"]
+    with demo(f"--provider=http://127.0.0.1:{meter}", *flags) as addresses:
+        plan = write_plan(tmp_path, addresses["urls"][0])
+        plan.write_text(plan.read_text().replace("127.0.0.1:0", f"127.0.0.1:{meter}"))
+        result = injflood("probe", plan, "--write", "--time=100s")
+        expect = load_plan(plan).expect
+        assert result.code == 0, result.output
+        found = (expect.limit[0].requests, expect.replay.ttl, expect.breaker.after, expect.breaker.cooldown)
+        assert found == pytest.approx((6, 10, 250, 2), abs=0.5), result.output
+        run = run_plan(tmp_path / "run", plan, "--set=run.within=1s")
+        assert run.code == 0, f"{plan.read_text()}\n{run.output}"
