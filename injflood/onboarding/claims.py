@@ -199,4 +199,6 @@ def what_is_left(found: Found, plan: Plan) -> str:
     if found.wait is None:
         spent = "The target's breaker may be open" if found.breaker_after or found.unexplained_refusals else ""
         return f"{spent or 'The quota may be spent'}, for how long is not known. Wait before a run, or add hooks.reset."
+    if found.rejections_left and not found.breaker_consecutive:
+        return f"The breaker still counts {found.rejections_left} of the probe's rejections. Reset it before a run."
     return f"Wait {format_duration(math.ceil(found.wait))} before a run." if found.wait else "A run can start now."

@@ -50,6 +50,7 @@ def read_openings(trial: Trial, found: Found) -> None:
     if not trial.openings:
         return
     *earlier, last = trial.openings
+    found.rejections_left = trial.rejections
     found.breaker_refusal, found.cooldown = trial.breaker_refusal, trial.cooldown
     # If more rejections were once tolerated, something sets their count back.
     found.breaker_consecutive = any(

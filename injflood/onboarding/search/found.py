@@ -33,6 +33,8 @@ class Found:
     """Whether the count began at a breaker that had just closed."""
     breaker_consecutive: bool = False
     cooldown: Bounds | None = None
+    rejections_left: int = 0
+    """Those that the breaker has counted since it last closed."""
     rejections_tried: int = 0
     unexplained_refusals: bool = False
     """After many rejections the target refused, in the limiter's form, when the limit had room."""
