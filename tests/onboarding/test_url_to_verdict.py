@@ -41,7 +41,9 @@ def typescript(folder, port, limit):
     if not home.exists():
         shutil.copytree(ROOT / "examples" / "typescript", home, ignore=shutil.ignore_patterns("node_modules"))
         subprocess.run(["npm", "install", "--prefer-offline", "--no-audit", "--no-fund"], cwd=home, check=True)
-    with serving(["npm", "start", "--", f"--port={port}", f"--limit={limit}", "--window=2"], port, cwd=home):
+    with serving(
+        ["node", "--import=tsx", "server.ts", f"--port={port}", f"--limit={limit}", "--window=2"], port, cwd=home
+    ):
         yield
 
 
