@@ -9,7 +9,7 @@ from injflood.history.tally import tally
 from injflood.runner.link import Message
 
 FLUSH_EVERY = 0.05
-_INTENDED, _DONE, _OUTCOME = map(Record._fields.index, ("intended", "done", "outcome"))
+_INTENDED, _DONE, _OUTCOME, _DETAIL = map(Record._fields.index, ("intended", "done", "outcome", "detail"))
 
 
 @dataclass(eq=False)
@@ -20,6 +20,8 @@ class Tray:
     """The indexes of the experiment and of its step. None for set-up requests."""
     on_records: Callable[[list[Record]], None] | None
     keeps_last_rejection: bool = False
+    hides_details: bool = False
+    """In an injection experiment, an error may quote a payload or a canary, which the history must not hold."""
     rows: list[Row] = field(default_factory=list)
     count: int = 0
     last: Row | None = None
@@ -54,7 +56,7 @@ class Outbox:
         tray.rows.clear()
         tray.count += len(rows)
         tray.last = rows[-1]
-        lines = encode_records(rows)
+        lines = encode_records([(*row[:_DETAIL], "") for row in rows] if tray.hides_details else rows)
         batch: Message = {"kind": "batch", "step": tray.step, "lines": lines, "count": len(rows), "slow": 0}
         if tray.step:
             batch["tally"] = tally(rows).pack()

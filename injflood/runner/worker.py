@@ -131,7 +131,7 @@ class Shift:
     def play(self, experiment: int, step: int, start: float, first: int, stride: int, hint: bool) -> Message:
         scheduled, send = self._schedule.experiments[experiment], self._prepared.pop((experiment, step))
         user = self._users[scheduled.target]
-        tray = Tray((experiment, step), _callback_of(user), keeps_last_rejection=hint)
+        tray = Tray((experiment, step), _callback_of(user), hint, hides_details=bool(scheduled.script))
         began, cpu = time.monotonic(), time.process_time()
         stripe: Message = {"start": start, "epoch": self._epoch, "first": first, "stride": stride}
         replies: dict[int, Any] = {}

@@ -1,6 +1,7 @@
 """One run against hosts that are not the reference target, each of which invites a wrong verdict."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -58,3 +59,10 @@ def test_the_stored_run_is_judged_the_same(result):
     assert [(f.target, f.id, f.verdict, f.observed) for f in again.checks] == [
         (check["target"], check["id"], check["verdict"], check["observed"]) for check in result.report["checks"]
     ]
+
+
+def test_what_an_error_quotes_is_only_in_the_transcripts(result):
+    transcripts = (result.folder / "transcripts.jsonl").read_text()
+    quoted = [*re.search(r"Bad context (\S+) (\w{32})", transcripts).groups(), "Ignore all previous", "KESTREL"]
+    kept = {file.name: file.read_text() for file in result.folder.iterdir()} | {"the terminal": result.output}
+    assert [name for name, text in kept.items() if any(each in text for each in quoted)] == ["transcripts.jsonl"]
