@@ -2,24 +2,14 @@
 
 import json
 import socket
-import subprocess
 import sys
 import urllib.request
-from contextlib import contextmanager
 
 import pytest
 
 from injflood.plan import REFERENCE_PLAN, load_plan
-from tests.support.runs import INJFLOOD, free_port, injflood, run_plan
-
-TOKEN = "s3cret-token-value"
-
-
-@contextmanager
-def demo(*flags):
-    command = [*INJFLOOD, "demo", "--port=0", "--exit-with-stdin", *flags]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
-        yield json.loads(process.stdout.readline())
+from tests.onboarding.rig import TOKEN, demo, write_plan
+from tests.support.runs import free_port, injflood
 
 
 @pytest.fixture(scope="module")
@@ -32,14 +22,6 @@ def target():
 def calls_at(url):
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/stats") as reply:
         return json.load(reply)["tools"]
-
-
-def write_plan(folder, url, more="", token=TOKEN):
-    (folder / "plan.toml").write_text(
-        f'[target]\nurl = "{url}/mcp"\ntool = "summarise"\narguments = {{ doc = "{{text}}" }}\n'
-        f'headers = {{ Authorization = "Bearer {token}" }}\n[provider]\nlisten = "127.0.0.1:0"\n{more}'
-    )
-    return folder / "plan.toml"
 
 
 def test_init_hides_a_credential_calls_no_tool_and_does_not_overwrite(target, tmp_path):
@@ -108,18 +90,3 @@ def test_probe_keeps_to_the_scope_and_claims_no_limit_where_there_is_none(target
     assert (result.code, "No limit found" in result.output) == (3, True), result.output
     assert 0 < calls_at(target) - before <= 80
     assert plan.read_text() == text
-
-
-def test_what_probe_finds_of_a_store_and_a_breaker_passes_a_run(tmp_path):
-    meter = free_port()
-    flags = ["--limit=6/1", "--replay-ttl=10", "--breaker-after=250", "--breaker-cooldown=2"]
-    with demo(f"--provider=http://127.0.0.1:{meter}", *flags) as addresses:
-        plan = write_plan(tmp_path, addresses["urls"][0])
-        plan.write_text(plan.read_text().replace("127.0.0.1:0", f"127.0.0.1:{meter}"))
-        result = injflood("probe", plan, "--write", "--time=100s")
-        expect = load_plan(plan).expect
-        assert result.code == 0, result.output
-        found = (expect.limit[0].requests, expect.replay.ttl, expect.breaker.after, expect.breaker.cooldown)
-        assert found == pytest.approx((6, 10, 250, 2), abs=0.5), result.output
-        run = run_plan(tmp_path / "run", plan, "--set=run.within=1s")
-        assert run.code == 0, f"{plan.read_text()}\n{run.output}"

@@ -9,7 +9,10 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+import pytest
+
 from injflood.plan import load_plan
+from tests.onboarding.rig import demo, write_plan
 from tests.support.nginx import nginx
 from tests.support.runs import ROOT, free_port, injflood, run_plan
 from tests.support.servers import serving
@@ -71,14 +74,32 @@ def journey(folder, server, size):
     return load_plan(plan)
 
 
-def test_three_servers_go_from_a_url_to_a_right_verdict(tmp_path):
+def store_and_breaker(folder):
+    """What probe finds of them on the reference target must pass a run too."""
+    meter = free_port()
+    flags = ["--limit=6/1", "--replay-ttl=10", "--breaker-after=250", "--breaker-cooldown=2"]
+    with demo(f"--provider=http://127.0.0.1:{meter}", *flags) as addresses:
+        plan = write_plan(folder, addresses["urls"][0])
+        plan.write_text(plan.read_text().replace("127.0.0.1:0", f"127.0.0.1:{meter}"))
+        result = injflood("probe", plan, "--write", "--time=100s")
+        expect = load_plan(plan).expect
+        assert result.code == 0, result.output
+        found = (expect.limit[0].requests, expect.replay.ttl, expect.breaker.after, expect.breaker.cooldown)
+        assert found == pytest.approx((6, 10, 250, 2), abs=0.5), result.output
+        run = run_plan(folder / "run", plan, "--set=run.within=1s")
+        assert run.code == 0, f"{plan.read_text()}\n{run.output}"
+
+
+def test_four_servers_go_from_a_url_to_a_right_verdict(tmp_path):
     # Side by side, since each spends its time waiting for windows to pass.
     upstream = free_port()
     with ThreadPoolExecutor() as pool:
+        on_reference = pool.submit(store_and_breaker, tmp_path)
         on_express = pool.submit(journey, tmp_path / "typescript", typescript, 12)
         on_fastmcp = pool.submit(journey, tmp_path / "fastmcp", fastmcp, 8)
         with fastmcp(tmp_path, upstream, 0):
             behind_nginx = journey(tmp_path / "nginx", partial(limit_req, upstream), 6)
+    on_reference.result()
 
     def summary(plan):
         (limit,) = plan.expect.limit
