@@ -1,6 +1,5 @@
 """Tie runs to Locust's life: its start and stop, the web UI's buttons, signals and the exit code."""
 
-import os
 import signal
 import sys
 import time
@@ -9,7 +8,7 @@ from typing import Any
 
 import gevent
 from locust.env import Environment
-from locust.runners import MasterRunner, WorkerNode
+from locust.runners import STATE_SPAWNING, MasterRunner, WorkerNode
 
 from injflood.errors import InputError
 from injflood.plan import Plan
@@ -110,7 +109,7 @@ class Director:
             except Exception as error:
                 self.run, self.refusal = None, str(error)
                 self._environment.process_exit_code = complain(error)
-                gevent.spawn_later(0.1, self._runner.stop)
+                gevent.spawn_later(0.1, self._stop_locust)
         if self.run:
             self.run.go.set()
 
@@ -126,10 +125,16 @@ class Director:
             self._linger(run)
             self._runner.greenlet.kill()  # Locust's main waits for these, then shuts down
             return
-        self._runner.stop()
+        self._stop_locust()
         if self._options.autostart and self._options.autoquit != -1:
             gevent.sleep(self._options.autoquit)
             self._environment.web_ui.stop()  # type: ignore[no-untyped-call]
+
+    def _stop_locust(self) -> None:
+        # A master that is stopped within its first second would go on to call itself running, for good.
+        while self._runner.state == STATE_SPAWNING:
+            gevent.sleep(0.02)
+        self._runner.stop()
 
     def _linger(self, run: Run) -> None:
         self._lingering = self._lingering or gevent.spawn(run.hand_over_metrics)
@@ -159,8 +164,7 @@ class Director:
             return
         if self._interrupted:
             write(sys.stderr, "\ninjflood: ended at once. Hooks that undo a change may not have run.\n")
-            process.kill_all()
-            os._exit(INCONCLUSIVE)
+            process.leave(INCONCLUSIVE)
         # `uv run` passes on the Ctrl-C that the terminal has already sent to both.
         gevent.spawn_later(0.5, setattr, self, "_interrupted", True)
         self._stop("Ctrl-C")

@@ -1,5 +1,6 @@
 """Start Locust in this process, headless, on flood.py."""
 
+import gc
 import sys
 from pathlib import Path
 
@@ -11,9 +12,15 @@ _LOCUSTFILE = (_PACKAGE if (_PACKAGE / "locustfiles").is_dir() else _PACKAGE.par
 
 
 def launch(argv: list[str]) -> int:
+    gc.disable()  # imports leave no garbage, and looking for it is a quarter of their time
     # Importing Locust monkey-patches the process, so nothing that opens a socket is imported before it.
     import locust.main
 
+    from injflood.runner import plugin
+
+    gc.freeze()
+    gc.enable()
+    plugin.install()
     ended: list[int] = []
     locust.events.quit.add_listener(lambda exit_code: ended.append(exit_code))  # type: ignore[no-untyped-call]
     sys.argv = ["injflood run", "--locustfile", str(_LOCUSTFILE), "--headless", *argv]

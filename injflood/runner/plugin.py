@@ -27,8 +27,10 @@ from injflood.runner.request import Request
 from injflood.runner.users import FloodUser
 from injflood.runner.worker import take_orders
 from injflood.schedule import Schedule
+from injflood.wire import process
 
 _MASTER_SILENT_SECONDS = 60
+_DISMISSAL_SECONDS = 10
 
 
 @functools.cache
@@ -47,7 +49,8 @@ def _leave_on_error(kind: type[BaseException], error: BaseException, traceback: 
 
 class _Plugin:
     def __init__(self) -> None:
-        self._settled = self._forks_workers = False
+        self._settled = False
+        self._forked_by = 0
         self._wanted: tuple[Request, Plan, Schedule] | None = None
 
     def extend_parser(self, parser: Any) -> None:
@@ -99,19 +102,26 @@ class _Plugin:
         if options.processes and options.master:
             raise InputError("--processes starts a master by itself. Remove --master.")
         if options.processes:
-            self._forks_workers = True
+            self._forked_by = os.getpid()
             _keep_to_loopback(options, default_port)
-            gevent.spawn(_leave_with, os.getpid())
+            gevent.spawn(_leave_with, self._forked_by)
         if options.processes or options.master:
             _check_master_port(options.master_bind_host, options.master_bind_port)
 
     def _be_worker(self, environment: Environment) -> None:
-        if self._forks_workers:  # these reach the whole group, and the master still wants the last records
+        if self._forked_by:  # signals reach the whole group, and the master still wants the last records
+            events: Any = environment.events
+            events.quitting.add_listener(self._await_dismissal)
             for number in (signal.SIGINT, signal.SIGHUP):
                 signal.signal(number, lambda *_: None)
         # Locust's own watch reads the wall clock, so a step of that clock would end the worker.
         runners.MASTER_HEARTBEAT_TIMEOUT = math.inf  # type: ignore[assignment]
         gevent.spawn(_quit_without_master, environment)
+
+    def _await_dismissal(self, environment: Environment, **_: object) -> None:
+        """Locust keeps SIGTERM for itself, and would quit at once."""
+        if environment.runner and os.getppid() == self._forked_by:
+            environment.runner.greenlet.join(_DISMISSAL_SECONDS)
 
 
 def _take_positional_plan(options: Namespace) -> None:
@@ -152,7 +162,7 @@ def _leave_with(master: int) -> None:
     """Started before the fork, so that it also ends a worker that never reached its master."""
     while os.getpid() == master or os.getppid() == master:
         gevent.sleep(0.2)
-    gevent.spawn_later(2, os._exit, INCONCLUSIVE)
+    gevent.spawn_later(2, process.leave, INCONCLUSIVE)
     os.kill(os.getpid(), signal.SIGTERM)
 
 

@@ -1,9 +1,10 @@
 """The commands of a plan: stdio servers, triggers and hooks."""
 
+import atexit
 import os
 import signal
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 from weakref import WeakSet
 
 from gevent import subprocess
@@ -31,11 +32,18 @@ def kill(process: Any) -> None:
         os.killpg(process.pid, signal.SIGKILL)
 
 
-def kill_all() -> None:
-    """For a process that leaves without unwinding."""
+@atexit.register
+def _kill_all() -> None:
+    """For a process that leaves before each owner has ended its own."""
     for process in list(_started):
         if process.returncode is None:
             kill(process)
+
+
+def leave(code: int) -> NoReturn:
+    """End this process at once, and the commands with it."""
+    _kill_all()
+    os._exit(code)
 
 
 def wait(process: Any) -> int:

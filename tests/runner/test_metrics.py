@@ -63,14 +63,15 @@ def test_a_scraper_sees_live_and_final_values_and_so_does_a_pushgateway(tmp_path
     flags = ["--set", f"metrics={{listen={port}, pushgateway='http://127.0.0.1:{gateway}'}}", "--set", "flood.over=3"]
     with (
         serving([program, f"--web.listen-address=127.0.0.1:{gateway}", "--persistence.file="], gateway),
+        httpx.Client(trust_env=False, timeout=60) as http,
         start_run(tmp_path, demo.plan(), *FLOOD, *flags) as run,
     ):
         while run.process.poll() is None:
             with suppress(httpx.TransportError):
-                scrapes.append(httpx.get(f"http://127.0.0.1:{port}/metrics", trust_env=False).text)
+                scrapes.append(http.get(f"http://127.0.0.1:{port}/metrics").text)
             time.sleep(0.7)
         result = run.finish()
-        pushed = httpx.get(f"http://127.0.0.1:{gateway}/metrics", trust_env=False).text
+        pushed = http.get(f"http://127.0.0.1:{gateway}/metrics").text
     assert result.code == 0, result.output
     assert scrapes[-1] == (result.folder / "metrics.prom").read_text()
     assert total(pushed, "injflood_sent_total", run=result.report["run"]) == 60

@@ -59,15 +59,6 @@ def test_a_headless_locust_run_passes_and_its_folder_says_the_same(tmp_path, dem
     assert before == {file: file.stat().st_mtime_ns for file in [result.folder, *result.folder.iterdir()]}
 
 
-def test_a_planted_defect_exits_1_and_passes_its_allowance(tmp_path):
-    result = run_plan(tmp_path, None, *FLOOD, "--defect", "no-limit", "--set", "flood={total=80, duplicates=9, over=1}")
-    assert result.code == 1, result.output
-    assert result.failed[0].startswith("limit.")
-    assert injflood("check", result.folder).code == 1
-    metrics = (result.folder / "metrics.prom").read_text()
-    assert total(metrics, "injflood_provider_calls_total") > total(metrics, "injflood_provider_calls_allowed")
-
-
 def test_a_subclass_shapes_the_requests_and_sees_the_records(tmp_path, demo):
     (tmp_path / "mine.py").write_text(LOCUSTFILE)
     command = (sys.executable, "-m", "locust", "-f", "mine.py", "--headless")
@@ -118,13 +109,18 @@ def test_a_reader_that_has_gone_does_not_change_the_exit_code(tmp_path, demo, to
     assert run_plan(tmp_path, demo.plan(), *flags, command=command, env={"PYTHONUNBUFFERED": ""}).code == code
 
 
-def test_the_target_s_own_counter_stands_in_for_the_meter(tmp_path):
+def test_a_planted_defect_exits_1_with_the_target_s_own_counter_for_a_witness(tmp_path):
     counter = "provider={source='prometheus', url='/metrics', metric='demo_provider_calls_total'}"
-    result = run_plan(tmp_path, None, *FLOOD, "--set", counter, "--set", "flood={total=80, duplicates=9, over=1}")
+    flags = ("--defect", "no-limit", "--set", counter, "--set", "flood={total=50, duplicates=9, over=0.5}")
+    result = run_plan(tmp_path, None, *FLOOD, *flags)
+    assert result.code == 1, result.output
+    assert result.failed[0].startswith("limit.")
+    assert injflood("check", result.folder).code == 1
     reads = [(read.target, read.calls) for read in result.history.of(CounterRead) if read.experiment == "flood"]
-    assert reads == [("sampling", 20), ("tools", 20)], result.output
+    assert reads == [("sampling", 42), ("tools", 42)], result.output
     metrics = (result.folder / "metrics.prom").read_text()
     assert total(metrics, "injflood_provider_calls_total") == result.report["counts"]["provider_calls"]
+    assert total(metrics, "injflood_provider_calls_total") > total(metrics, "injflood_provider_calls_allowed")
     assert total(metrics, "injflood_provider_tokens_total") is None
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from injflood.history import TargetSeen
 from injflood.plan import Action, Scrubber, parse_plan, without_secrets
+from injflood.reports.folder import TRANSCRIPTS
 from injflood.runner.hooks import run_hook
 from tests.runner.rig import FLOOD
 from tests.support.runs import run_plan
@@ -137,3 +138,26 @@ def test_a_hook_s_address_and_login_stay_out_of_its_failure(monkeypatch):
 )
 def test_a_hook_s_failure_is_one_printable_line(command, said):
     assert said in run_hook(Action(command=command), "a", "r1", str)
+
+
+def test_a_token_that_an_injection_reply_repeats_is_not_transcribed(tmp_path):
+    def repeat(request):
+        if request.line.startswith("POST /token"):
+            return http({"access_token": "hush-token"})
+        text = f"{request.headers['authorization']} {request.body.decode()}"
+        tools = {"resultType": "complete", "tools": [{"name": "summarise"}]}
+        return http(result(request, tools | {"content": [{"type": "text", "text": text}]}))
+
+    with Scripted(repeat) as server:
+        oauth = f'{{ token_url = "{server.url.replace("/mcp", "/token")}", client_id = "me", client_secret = "x" }}'
+        plan = f"""
+            target = {{ url = "{server.url}", tool = "summarise", arguments = {{ doc = "{{text}}" }} }}
+            identity = {{ name = "a", oauth = {oauth} }}
+            injection = {{ cases = ["override", "benign-ignore"] }}
+            provider.source = "none"
+            metrics.listen = 0
+        """
+        run = run_plan(tmp_path, plan, "--experiments", "injection-idle")
+        server.shutdown()
+    assert "Bearer [removed]" in (run.folder / TRANSCRIPTS).read_text(), run.output
+    assert_hushed(run)

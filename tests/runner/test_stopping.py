@@ -9,7 +9,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from injflood.history import HookRan, RunEnded
+from injflood.history import HookRan, RunEnded, WorkerLost
 from tests.runner.rig import FLOOD, LONG_SOAK
 from tests.support.runs import injflood, run_plan, start_run
 
@@ -36,16 +36,15 @@ def stopped(result):
     return result.history.of(RunEnded)[0].stopped
 
 
-@pytest.mark.parametrize(
-    ("number", "flags", "reason"), [(signal.SIGINT, ["--processes", 2], "Ctrl-C"), (signal.SIGTERM, [], "SIGTERM")]
-)
-def test_a_signal_ends_the_run_with_every_record(tmp_path, demo, number, flags, reason):
+@pytest.mark.parametrize(("number", "reason"), [(signal.SIGINT, "Ctrl-C"), (signal.SIGTERM, "SIGTERM")])
+def test_a_signal_ends_the_run_with_every_record(tmp_path, demo, number, reason):
     before = demo.received()["tools"]
-    with start_run(tmp_path, demo.plan(), *LONG_SOAK, *flags) as run:
+    with start_run(tmp_path, demo.plan(), *LONG_SOAK, "--processes", 2) as run:
         run.wait_for_calls(5)
         os.killpg(run.process.pid, number)
         result = run.finish()
     assert stopped(result) == reason
+    assert not result.history.of(WorkerLost)
     counts = result.report["counts"]
     assert counts["sent"] - counts["unknown"] <= demo.received()["tools"] - before <= counts["sent"]
 
