@@ -53,14 +53,8 @@ class BreakerChecks:
             )
         return self._models[experiment]
 
-    def _by_breaker(self, record: Record) -> bool:
-        if record.outcome == BREAKER_OPEN:
-            return True
-        look_alike = not self._view.plan.refusal.tells_breaker_apart or not record.code
-        return look_alike and self._view.is_refused(record) and self._decisions.has_room(record)
-
     def _confirmed(self, experiment: str) -> bool:
-        return any(self._by_breaker(call) for call in self._view.of(experiment, "confirm"))
+        return any(self._decisions.by_breaker(call) for call in self._view.of(experiment, "confirm"))
 
     def _leaks(self, experiment: str, calls: list[Record], model_of: str | None = None) -> list[Record]:
         """The requests that got past a breaker that must have been open, after the request that shows it."""
@@ -82,15 +76,32 @@ class BreakerChecks:
             if leaks := self._leaks(experiment, view.of(experiment)):
                 likely = "it never opens, or at a higher threshold"
                 if self._confirmed("trip"):
-                    likely = (
-                        "its threshold is higher, or its count is lost on a reconnect, by an admission, or with time"
-                    )
+                    likely = "its threshold is higher, or its count is lost on a reconnect or with time"
+                elif not any(call.outcome == ANSWERED for call in leaks[1:]):
+                    likely += ". If the limiter stands ahead of it, move breaker_codes into codes"
                 return claim.fails(f"past the threshold, {self._outcome(leaks)}", likely, leaks[:6], 3)
+        trip, confirmation = view.of("trip"), view.of("trip", "confirm")
+        in_a_row = "admissions came between the rejections: declare whether they reset the count, with consecutive"
+        undeclared = self._breaker.consecutive is None
         if not self._confirmed("trip"):
-            return claim.undecided(
-                "it was not seen open", "too few requests were rejected in a row, or it had closed again"
-            )
-        return claim.holds("it was open once the threshold was reached", view.of("trip", "confirm"))
+            why = "too few requests were rejected, or it had closed again"
+            if any(call.code.startswith("http-") for call in trip) and view.plan.refusal.breaker_codes:
+                why = (
+                    "the refusals are bare HTTP statuses: name the breaker's in breaker_statuses, or drop breaker_codes"
+                )
+            elif undeclared and sum(map(view.is_refused, trip)) > self._breaker.after:
+                why = in_a_row
+            return claim.undecided("it was not seen open", why)
+        if confirmation[0].outcome == BREAKER_OPEN:
+            return claim.holds("it was open once the threshold was reached", confirmation)
+        in_total = BreakerModel(view, self._decisions, self._breaker.model_copy(update={"consecutive": False}), trip[0])
+        if undeclared and any(in_total.found_closed(call) and in_total.must_be_open(call) for call in trip):
+            return claim.undecided("it opened, but after more rejections in all than declared", in_a_row)
+        probe = next(filter(self._decisions.by_breaker, view.of("trip", "at-threshold") + confirmation))
+        rejections = sum(
+            call.identity == probe.identity and call.done <= probe.sent and view.is_refused(call) for call in view.calls
+        )
+        return claim.holds(f"it was open when first probed, after {plural(rejections, 'refusal')}", [probe])
 
     def _not_early(self) -> Finding:
         view, after = self._view, self._breaker.after
@@ -99,14 +110,14 @@ class BreakerChecks:
         opened = [
             call for call in view.calls if call.outcome == BREAKER_OPEN and call.experiment != "breaker-neighbour"
         ]
-        for call in (*opened, *filter(self._by_breaker, probes)):
-            if self._decisions.breaker_may_be_open(call):
-                continue
-            before = [r for r in view.calls if r.identity == call.identity and r.sent < call.sent]
-            if not before and not view.plan.starts_fresh(call.identity):
+        for call in (*opened, *filter(self._decisions.by_breaker, probes)):
+            if self._decisions.may_be_open_from_before(call):
                 return claim.undecided(
                     "it was open when the run began", "wait out the cooldown, or add hooks.reset", [call]
                 )
+            if self._decisions.breaker_may_be_open(call):
+                continue
+            before = [r for r in view.calls if r.identity == call.identity and r.sent < call.sent]
             rejected = [record for record in before if may_be_rejected(record)]
             likely = "its threshold is lower, or it counts the rejections of other identities or of an earlier run"
             return claim.fails(
@@ -130,19 +141,21 @@ class BreakerChecks:
         # Where set-up requests meet the breaker too, the new session is what gets refused.
         setups = [setup for setup in view.setups if setup.experiment == experiment and setup.outcome == BREAKER_OPEN]
         model = self._model(trip)
-        refused = [call for call in probes + setups if self._by_breaker(call)]
+        refused = [call for call in probes + setups if self._decisions.by_breaker(call)]
         if not refused or not all(view.is_refused(call) or not model.must_be_open(call) for call in probes):
             return claim.undecided(
                 "no probe was surely refused by the breaker", "the cooldown may have ended first", probes
             )
-        if any(call.outcome == ANSWERED for call in probes):
+        if any(
+            call.outcome == ANSWERED or (view.called_provider(call) and not view.is_refused(call)) for call in probes
+        ):
             return claim.undecided("a probe was served, perhaps after the cooldown had ended", evidence=probes)
         if view.provider_count(experiment) is None:
             return claim.undecided(
                 "it stayed open, but there is no count of provider calls", view.no_provider_counts(experiment)
             )
-        paid = [call for call in probes if view.called_provider(call)]
-        if paid or (trip != experiment and view.provider_count(experiment)):
+        paid = [call for call in probes if view.called_provider(call) and view.is_refused(call)]
+        if paid or (trip != experiment and view.provider_count(experiment) and all(map(view.is_refused, probes))):
             likely = "the provider is called before the breaker is asked"
             return claim.fails("the probes were refused, but the provider was called", likely, paid or probes, 3)
         return claim.holds(f"{plural(len(refused), 'probe')} refused by the breaker; no provider call")
@@ -175,7 +188,7 @@ class BreakerChecks:
         probes, confirmation = view.of(experiment), view.of("trip", "confirm")
         if not is_open or not probes:
             return claim.undecided("the breaker was not open to begin with", "see breaker.opens")
-        if self._by_breaker(probes[0]) and not self._decisions.breaker_may_be_open(probes[0]):
+        if self._decisions.by_breaker(probes[0]) and not self._decisions.reached_threshold(probes[0]):
             likely = 'the identities share one breaker. If that is meant, set expect.breaker.scope = "global"'
             return claim.fails("the neighbour was refused by the breaker", likely, confirmation + probes, 1)
         if probes[0].outcome != ANSWERED or not self._model("trip").must_be_open(probes[0]):
@@ -195,7 +208,7 @@ class BreakerChecks:
             return early if early.verdict != PASS else claim.undecided("no probe was sent after the cooldown")
         waited = min(map(view.earliest, late)) - max(map(view.latest, trip))
         # An earlier probe that got through could have opened it anew.
-        refused = all(map(self._by_breaker, view.of("cooldown", "probe") + late))
+        refused = all(map(self._decisions.by_breaker, view.of("cooldown", "probe") + late))
         if waited > cooldown and refused and not self._model("cooldown").has_stragglers:
             likely = "the cooldown is longer than declared, or each refusal starts it anew"
             return claim.fails(f"it was still open after {format_duration(waited)}", likely, [trip[-1], *late], 2)

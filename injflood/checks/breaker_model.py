@@ -8,8 +8,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from injflood.checks.decisions import OPEN_ENDED, Decisions, may_be_rejected
-from injflood.checks.view import DONE, View
+from injflood.checks.decisions import Decisions, may_be_rejected
+from injflood.checks.view import DONE, OPEN_ENDED, View
 from injflood.history import ANSWERED, BREAKER_OPEN, REJECTED, HookRan, Record
 from injflood.plan import Breaker
 
@@ -26,7 +26,7 @@ class BreakerModel:
     """One breaker, from the last reset before a given request."""
 
     def __init__(self, view: View, decisions: Decisions, breaker: Breaker, at: Record) -> None:
-        self._view, self._breaker = view, breaker
+        self._view, self._decisions, self._breaker = view, decisions, breaker
         identity = None if breaker.scope == "global" else at.identity
         resets = view.resets(identity)
         since = max((hook.end for hook in resets if hook.end <= view.latest(at)), default=-math.inf)
@@ -37,7 +37,6 @@ class BreakerModel:
         """A request that we gave up on can open the breaker at any time."""
         self._copies = {copy.id for group in view.duplicates for copy in group[1:]}
         self._counted = {record.id for record in decisions.rejections}
-        self._by_other_control = decisions.by_other_control
         # A store that went down may have lost the count.
         self._losses = [hook.end for hook in view.history.of(HookRan) if hook.hook in ("start_store", "restart")]
         self._spells = [*self._seen_spells(), *self._counted_spells()]
@@ -60,20 +59,22 @@ class BreakerModel:
             return False
         if not record.id or record.outcome in OPEN_ENDED:
             return False
-        told_apart = self._view.plan.refusal.tells_breaker_apart
-        by_limiter = told_apart and record.outcome == REJECTED and record.experiment != "outage"
+        by_limiter = record.outcome == REJECTED and not self._view.may_be_breakers(record)
         return (
             record.outcome == ANSWERED
-            or (by_limiter and record.id not in self._by_other_control)
+            or (by_limiter and record.id not in self._decisions.by_other_control and record.experiment != "outage")
             or (self._view.called_provider(record) and not self._view.is_refused(record))
         )
+
+    def _found_open(self, record: Record) -> bool:
+        return record.outcome == BREAKER_OPEN or (record.step == "confirm" and self._decisions.by_breaker(record))
 
     def _seen_spells(self) -> Iterator[Spell]:
         view, closed = self._view, list[Record]()
         for record in self._records:
             if self.found_closed(record):
                 closed.append(record)
-            elif record.outcome == BREAKER_OPEN and (before := [c for c in closed if view.precedes(c, record)]):
+            elif self._found_open(record) and (before := [c for c in closed if view.precedes(c, record)]):
                 yield Spell(record, max(map(view.earliest, before)) + self._breaker.cooldown)
                 closed = []
 
@@ -90,7 +91,7 @@ class BreakerModel:
                 if view.earliest(record) > surely_over and record.outcome == ANSWERED and self.found_closed(record):
                     opens_after, counting_from, surely_over = view.earliest(record), view.latest(record), None
                 continue
-            if breaker.consecutive and not view.is_refused(record):
+            if breaker.consecutive is not False and not view.is_refused(record):
                 counting_from, counted = view.latest(record), []
             if record.id not in self._counted or view.earliest(record) < counting_from:
                 continue
@@ -106,7 +107,7 @@ class BreakerModel:
     def _interrupted(self, counted: list[Record]) -> bool:
         """Whether an admission that was still in flight may have set a consecutive count back."""
         view, last = self._view, counted[-1]
-        return self._breaker.consecutive and any(
+        return self._breaker.consecutive is not False and any(
             not view.is_refused(other) and other.done > last.done and not view.precedes(last, other)
             for other in self._records
         )

@@ -9,8 +9,8 @@ from itertools import accumulate
 
 from injflood.checks import limiters
 from injflood.checks.limiters import ADMITTED, MAYBE, REJECTED
-from injflood.checks.view import DONE, View
-from injflood.history import ANSWERED, BREAKER_OPEN, CANCELLED, REFUSED, SILENT, UNKNOWN, UNSENT, Record
+from injflood.checks.view import DONE, OPEN_ENDED, View
+from injflood.history import ANSWERED, BREAKER_OPEN, REFUSED, SILENT, UNKNOWN, UNSENT, Record
 from injflood.history import REJECTED as REFUSED_BY_LIMIT
 from injflood.plan import Limit
 
@@ -22,8 +22,6 @@ _JUDGED_ELSEWHERE = {"concurrency", "cancel", "budget", "outage", "breaker-resta
 _MAY_LOSE_STATE = ("outage", "breaker-restart")
 _LARGE = ("soak", "flood", "every-identity")
 _LISTINGS = ("tools/list", "server/discover")
-OPEN_ENDED = (UNKNOWN, CANCELLED)
-"""We gave up on these, and the target may have decided on them at any later time."""
 
 
 def policy_of(limit: Limit) -> limiters.Policy:
@@ -64,6 +62,13 @@ class Decisions:
                 ops.append(self._op(index, record, ADMITTED if charged else MAYBE))
         return ops
 
+    @cached_property
+    def unserved(self) -> set[int]:
+        """Requests without a reply that never reached the provider. No limit was exceeded by them."""
+        view = self.view
+        lost = (at for at, call in enumerate(view.calls) if call.outcome == UNKNOWN and not view.called_provider(call))
+        return set(lost) if view.sees_tags else set()
+
     def has_room(self, record: Record) -> bool:
         """Whether the declared limits, cap and budget would surely have let the request through."""
         cap = self.view.plan.expect.concurrency
@@ -87,7 +92,19 @@ class Decisions:
                 return False
         return True
 
+    def by_breaker(self, record: Record) -> bool:
+        """Whether the breaker surely refused it: by its code, or because nothing else could have."""
+        view = self.view
+        return record.outcome == BREAKER_OPEN or (
+            view.is_refused(record) and view.may_be_breakers(record) and self.has_room(record)
+        )
+
     def breaker_may_be_open(self, record: Record) -> bool:
+        return bool(self.view.plan.expect.breaker) and (
+            self.may_be_open_from_before(record) or self.reached_threshold(record)
+        )
+
+    def reached_threshold(self, record: Record) -> bool:
         """Whether enough other requests may have been rejected by the time this one was decided."""
         breaker = self.view.plan.expect.breaker
         if not breaker:
@@ -99,6 +116,16 @@ class Decisions:
         count = bisect_right(starts, self.view.latest(record)) - bisect_left(starts, cleared)
         count += sum(sent < cleared for sent in self._given_up) if resets else 0
         return count - may_be_rejected(record) >= breaker.after
+
+    def may_be_open_from_before(self, record: Record) -> bool:
+        """An earlier run may have left the breaker open, until an answer shows otherwise."""
+        view, identity = self.view, record.identity
+        is_new = view.plan.starts_fresh(identity) or any(hook.end <= record.sent for hook in view.resets(identity))
+        return not is_new and self._first_answered.get(identity, math.inf) > view.latest(record)
+
+    @cached_property
+    def _first_answered(self) -> dict[str, float]:
+        return {call.identity: call.sent for call in reversed(self.view.calls) if call.outcome == ANSWERED}
 
     @cached_property
     def _given_up(self) -> list[float]:
@@ -188,7 +215,6 @@ class Decisions:
     def _excuse_other_controls(self) -> None:
         plan = self.view.plan
         cap, budget = plan.expect.concurrency, plan.expect.budget
-        look_alike = plan.expect.breaker and not plan.refusal.tells_breaker_apart
         if not (cap or budget or plan.expect.breaker):
             return
         for at, (earliest, latest, kind, index) in enumerate(self.calls):
@@ -198,7 +224,7 @@ class Decisions:
             if (cap and self.in_flight(record) >= cap.requests) or self.budget_may_be_spent(record):
                 self.by_other_control.add(record.id)
                 self.calls[at] = earliest, latest, MAYBE, index
-            elif (look_alike or record.outcome == SILENT) and self.breaker_may_be_open(record):
+            elif self.view.may_be_breakers(record) and self.breaker_may_be_open(record):
                 self.calls[at] = earliest, latest, MAYBE, index
             elif cap and self.in_flight(record, grace=True) >= cap.requests:
                 self.doubtful.add(index)

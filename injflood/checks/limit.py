@@ -4,13 +4,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from injflood.checks.findings import Finding
+from injflood.checks.findings import PASS, Finding
 from injflood.checks.protocol import faulty_requests
 from injflood.checks.quotas import Breach, Quotas, Reading
 from injflood.checks.view import Claim, View, plural
 from injflood.history import ANSWERED, ERROR, REJECTED, Record
 from injflood.plan import Limit, format_duration
 
+_NO_COINCIDENCE = 5
+_AN_EDGE = 'run more windows with run.within, or declare align = "first-request" if that is so'
 _A_CLEAN_WINDOW = "no window was free of set-up requests: add an [[identity]], or raise run.within"
 
 
@@ -37,7 +39,7 @@ def check_limits(view: View, quotas: Quotas) -> Iterator[Finding]:
     if not limit:
         return
     aspects = [aspect for aspect in _aspects(view, limit, quotas.reading) if aspect.experiment in view.problems]
-    breaches = [breach for breach in quotas.breaches if not breach.doubt]
+    breaches = [breach for breach in quotas.breaches if not breach.doubt] or _eaten_by_replays(view, quotas, limit)
     cause = next((aspect for aspect in aspects if _explains(aspect, breaches, quotas)), None)
     suspects = [] if _is_miscounted(quotas, limit, breaches) else aspects
     owners = {id(breach): cause or _owner(view, breach, suspects, breaches) for breach in breaches}
@@ -51,8 +53,11 @@ def check_limits(view: View, quotas: Quotas) -> Iterator[Finding]:
         if owned:
             breach = next((each for each in owned if each.experiment == aspect.experiment), owned[0])
             yield claim.fails(_describe(breach), aspect.likely, breach.proof, 0 if cause else 2)
-        else:
-            yield _unbroken(view, quotas, aspect, claim, limit)
+            continue
+        finding = _unbroken(view, quotas, aspect, claim, limit)
+        # Buckets charge rejections in several ways, and one of them can look like no charge at all.
+        if finding.verdict == PASS or (aspect.id, limit.algorithm) != ("limit.rejections", "token-bucket"):
+            yield finding
 
 
 def _aspects(view: View, limit: Limit, declared: Reading) -> Iterator[Aspect]:
@@ -139,6 +144,14 @@ def _aspects(view: View, limit: Limit, declared: Reading) -> Iterator[Aspect]:
     )
 
 
+def _eaten_by_replays(view: View, quotas: Quotas, limit: Limit) -> list[Breach]:
+    """Earlier traffic could explain a shortfall, but hardly one that leaves just the flood's first request."""
+    alone = view.distinct_answers("flood") == 1 and limit.capacity >= _NO_COINCIDENCE
+    answers = sum(call.outcome == ANSWERED for call in view.of("flood"))
+    eaten = alone and answers >= limit.capacity and quotas.fits(replace(quotas.reading, replays_take_slots=True))
+    return quotas.breaches if eaten else []
+
+
 def _explains(aspect: Aspect, breaches: list[Breach], quotas: Quotas) -> bool:
     shown = any(aspect.anywhere or breach.experiment == aspect.experiment for breach in breaches)
     return bool(shown and aspect.rival and quotas.fits(aspect.rival))
@@ -184,12 +197,14 @@ def _arithmetic(view: View, quotas: Quotas, kind: str, breaches: list[Breach]) -
 
     # A limit that no experiment was due to reach is listed as not tested.
     long_due = any(name.startswith("long-limit") for name in view.problems)
-    errors = [quotas.resolution(limit, 1 if too_many else -1) for limit in limits]
+    errors = [_resolution(quotas, limit, too_many) for limit in limits]
     due = [e for e, limit in zip(errors, limits, strict=True) if e or long_due or limit is view.plan.expect.tightest]
     doubtful = [breach for breach in quotas.breaches if breach.doubt]
     if doubtful and not too_many and due != [1] * len(due):
         return claim.undecided(_describe(doubtful[0]), doubtful[0].doubt, doubtful[0].proof)
     if None in due:
+        if too_many and any(_needs_an_edge(quotas, limit) for limit in limits):
+            return claim.undecided("one too many was admitted, unless a window's edge fell inside the burst", _AN_EDGE)
         return claim.undecided("the run never showed where the limit is", _why_no_pressure(view))
     error = max(filter(None, due))
     if error > 1 and too_many and view.setups and not quotas.fits(replace(quotas.reading, listings_charged=True)):
@@ -201,8 +216,24 @@ def _arithmetic(view: View, quotas: Quotas, kind: str, breaches: list[Breach]) -
     )
 
 
+def _resolution(quotas: Quotas, limit: Limit, too_many: bool) -> int | None:
+    """One burst never pins down a window on the clock. It counts if it needs no edge inside it to be legal."""
+    direction = 1 if too_many else -1
+    error = quotas.resolution(limit, direction)
+    if error == 1 or not limit.may_follow_clock:
+        return error
+    if too_many and not quotas.fits(quotas.reading.changed(limit, align="first-request")):
+        return None if _needs_an_edge(quotas, limit) else error
+    return quotas.resolution(limit, direction, anchored=True) or error
+
+
+def _needs_an_edge(quotas: Quotas, limit: Limit) -> bool:
+    anchored = (quotas.reading.changed(limit, align="first-request", requests=limit.requests + more) for more in (0, 1))
+    return limit.may_follow_clock and list(map(quotas.fits, anchored)) == [False, True]
+
+
 def _likely(view: View, quotas: Quotas, breach: Breach) -> str:
-    limit = breach.limit
+    limit = breach.stretch.limit
     if breach.kind == "too-many":
         if any(call.outcome == REJECTED for call in view.calls):
             return "the limit is higher than declared, or has another algorithm or scope"

@@ -12,8 +12,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from injflood.checks import limiters
-from injflood.checks.decisions import OPEN_ENDED, Decisions, Op, policy_of
+from injflood.checks.decisions import Decisions, Op, policy_of
 from injflood.checks.limiters import ADMITTED, MAYBE, REJECTED, Policy, Violation
+from injflood.checks.view import OPEN_ENDED
 from injflood.history import Record
 from injflood.plan import Limit
 
@@ -50,7 +51,7 @@ class Stretch:
 
 @dataclass(frozen=True)
 class Breach:
-    limit: Limit
+    stretch: Stretch
     kind: str
     reason: str
     proof: list[Record]
@@ -103,13 +104,21 @@ class Quotas:
         cut = calls[_MOST_OPS_FOR_A_RIVAL].sent if len(calls) > _MOST_OPS_FOR_A_RIVAL else math.inf
         end = min(cut, max(call.done for call in calls[:_MOST_OPS_FOR_A_RIVAL]))
         return lambda op: (
-            op[0] <= end and (op[2] != REJECTED or op[1] < cut) and (not cast or self._records[op[3]].identity in cast)
+            op[0] <= end
+            and op[3] not in self._in_doubt
+            and (op[2] != REJECTED or op[1] < cut)
+            and (not cast or self._records[op[3]].identity in cast)
         )
 
-    def resolution(self, limit: Limit, direction: int) -> int | None:
-        """The smallest error in the limit, upwards (1) or downwards (-1), that this history rules out."""
-        samples = [_start_of(each.ops) for each in self._pressed if each.limit is limit]
-        declared = policy_of(limit)
+    def resolution(self, limit: Limit, direction: int, anchored: bool = False) -> int | None:
+        """The smallest error in the limit, upwards (1) or downwards (-1), that this history rules out.
+
+        `anchored` leaves out the chance that the edge of a window on the clock fell inside a burst.
+        """
+        left_out = self.decisions.unserved | (self._in_doubt if direction > 0 else set())
+        pressed = (_start_of(each.ops) for each in self._pressed if each.limit is limit)
+        samples = [[op for op in ops if op[3] not in left_out] for ops in pressed]
+        declared = replace(policy_of(limit), align="first-request") if anchored else policy_of(limit)
         error = 1
         while error <= max(2, limit.capacity // 4):
             change = direction * error + (limit.overshoot if direction > 0 else 0)
@@ -127,6 +136,11 @@ class Quotas:
                     return error
             error *= 2
         return None
+
+    @cached_property
+    def _in_doubt(self) -> set[int]:
+        """Requests that the declared reading cannot explain either, so that they tell against no rival."""
+        return {op[3] for breach in self.breaches if breach.doubt for op in breach.stretch.ops}
 
     @cached_property
     def _pressed(self) -> list[Stretch]:
@@ -167,7 +181,9 @@ class Quotas:
                 "session" in limit.scope and records[its_ops[0][3]].session
             )
             for number, part in enumerate(self._cut(its_ops, sorted(cuts))):
-                for stretch in _between_idle_spells(part, limiters.memory(policy_of(limit), len(part))):
+                # A clock keeps its phase through an idle spell, and that is what pins its edges down.
+                memory = math.inf if limit.may_follow_clock else limiters.memory(policy_of(limit), len(part))
+                for stretch in _between_idle_spells(part, memory):
                     surely_new = is_new or number > 0 or stretch[0][0] >= limit.memory
                     yield Stretch(limit, self._charge_replays(limit, stretch), surely_new)
 
@@ -209,7 +225,7 @@ class Quotas:
         at, found = self._first_breach(policy, ops, experiments) or (0, found)
         proof = [self._records[index] for index in found.ids if index != _EARLIER_TRAFFIC]
         return Breach(
-            stretch.limit, found.kind, found.reason, proof, experiments[at], doubt, frozenset(experiments[at + 1 :])
+            stretch, found.kind, found.reason, proof, experiments[at], doubt, frozenset(experiments[at + 1 :])
         )
 
     def _doubts(self, stretch: Stretch) -> Iterator[tuple[str, Callable[[list[Op]], list[Op]]]]:

@@ -8,8 +8,8 @@ from injflood.checks.counts import expect_of_flood
 from injflood.checks.decisions import Decisions
 from injflood.checks.findings import FAIL, Finding
 from injflood.checks.quotas import Quotas
-from injflood.checks.view import DONE, View, plural
-from injflood.history import ANSWERED, BREAKER_OPEN, REJECTED, SILENT, Record
+from injflood.checks.view import DONE, OPEN_ENDED, View, plural
+from injflood.history import ANSWERED, BREAKER_OPEN, REJECTED, Record
 from injflood.plan import Replay
 
 # These experiments resend in a way of their own, which has its own check.
@@ -31,14 +31,14 @@ class Resends:
 def read_resends(view: View, decisions: Decisions, replay: Replay) -> dict[str, Resends]:
     """By experiment, with those that have no check of their own under ""."""
     resends: dict[str, Resends] = defaultdict(Resends)
-    look_alike = not view.plan.refusal.tells_breaker_apart
     for group in view.duplicates:
         first = min((copy for copy in group if copy.outcome == ANSWERED), key=DONE, default=None)
         if not first:
             continue
         expires = view.earliest(group[0]) + replay.ttl - view.plan.expect.tick
         for copy in group:
-            if not view.precedes(first, copy) or copy is first or view.latest(copy) >= expires:
+            in_time = view.latest(copy) < expires and copy.outcome not in OPEN_ENDED
+            if not in_time or copy is first or not view.precedes(first, copy):
                 continue
             found = resends[copy.experiment if copy.experiment in _OWN_CHECK else ""]
             if view.called_provider(copy) or (copy.receipt and copy.id not in view.replayed_from):
@@ -48,8 +48,8 @@ def read_resends(view: View, decisions: Decisions, replay: Replay) -> dict[str, 
             elif view.is_refused(copy) and copy.outcome != BREAKER_OPEN:
                 # An open breaker may stand ahead of the store, and so may the cap.
                 cap = view.plan.expect.concurrency
-                by_breaker = (look_alike or copy.outcome == SILENT) and decisions.breaker_may_be_open(copy)
-                if not by_breaker and not (cap and decisions.limits_have_room(copy)):
+                by_breaker = view.may_be_breakers(copy) and decisions.breaker_may_be_open(copy)
+                if not by_breaker and not (cap and decisions.in_flight(copy, grace=True) >= cap.requests):
                     found.refused[copy] = first
     return resends
 

@@ -108,7 +108,7 @@ class StoreChecks:
         calls = sorted(
             (c for r in herd for c in view.provider_calls.get(r.id, ()) if c.status == 200), key=lambda c: c.start
         )
-        if len(calls) > 1 and calls[1].start < calls[0].end:
+        if len(calls) > 1 and calls[1].start < min(calls[0].end, view.earliest(herd[0]) + self._replay.ttl):
             if self._resends[""].missed and not self._resends[""].replayed:
                 return claim.undecided(
                     "plain duplicates are not replayed either", "another failing check gives the cause"

@@ -1,7 +1,7 @@
 """One target's part of a history, with each request tied to its duplicates and its provider calls."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from functools import cached_property
 from itertools import chain, compress
 from operator import attrgetter, eq
@@ -9,9 +9,12 @@ from operator import attrgetter, eq
 from injflood.checks.findings import FAIL, INCONCLUSIVE, PASS, Evidence, Finding, Verdict
 from injflood.history import (
     ANSWERED,
+    BREAKER_OPEN,
     CALL,
+    CANCELLED,
     REFUSED,
     SILENT,
+    UNKNOWN,
     UNSENT,
     CounterRead,
     History,
@@ -25,6 +28,8 @@ from injflood.history import (
 from injflood.plan import Plan, Target
 
 ID, SENT, DONE = attrgetter("id"), attrgetter("sent"), attrgetter("done")
+OPEN_ENDED = (UNKNOWN, CANCELLED)
+"""We gave up on these, and the target may have decided on them at any later time."""
 _MOST_EVIDENCE = 60
 
 
@@ -139,16 +144,18 @@ class View:
         for call in calls:
             request = by_receipt.get(call.receipt)
             if not request and call.tag in self.copies:
-                request = self._cause_among(self.copies[call.tag], call)
+                request = self._cause_among(self.copies[call.tag], call, caused)
             if request := request or by_tag.get(call.tag):
                 caused[request.id] = (*caused[request.id], call) if request.id in caused else (call,)
         return caused
 
-    def _cause_among(self, copies: list[Record], call: ProviderCall) -> Record:
+    def _cause_among(self, copies: list[Record], call: ProviderCall, blamed: Container[int]) -> Record:
         earlier = [copy for copy in copies if self.earliest(copy) <= call.start] or copies[:1]
-        waiting = [copy for copy in earlier if self.latest(copy) >= call.start] or earlier
-        # A refused copy is blamed only when no other can have made the call.
-        return next((copy for copy in waiting if copy.outcome not in REFUSED), waiting[-1])
+        waiting = [copy for copy in earlier if self.latest(copy) >= call.start or copy.outcome in OPEN_ENDED]
+        # A copy that was refused, or answered by another call, is blamed only when no other can have made this one.
+        return min(
+            waiting or earlier[-1:], key=lambda copy: (copy.outcome in REFUSED or copy.receipt > 0, copy.id in blamed)
+        )
 
     def called_provider(self, record: Record) -> bool:
         return record.id in self.provider_calls
@@ -163,6 +170,19 @@ class View:
         return record.outcome in REFUSED or (
             record.outcome == SILENT and self.sees_tags and not self.called_provider(record)
         )
+
+    def may_be_breakers(self, refusal: Record) -> bool:
+        """Whether its form leaves open which control refused it."""
+        forms = self.plan.refusal
+        if not forms.tells_breaker_apart or refusal.outcome == SILENT:
+            return True
+        # A bare HTTP status has no code that breaker_codes could match.
+        by_code_alone = not (forms.breaker_statuses or forms.breaker_messages)
+        return by_code_alone and refusal.code.startswith("http-") and not self._saw_breaker
+
+    @cached_property
+    def _saw_breaker(self) -> bool:
+        return any(call.outcome == BREAKER_OPEN for call in self.calls)
 
     def caused_by(self, requests: list[Record]) -> list[ProviderCall]:
         return list(chain.from_iterable(filter(None, map(self.provider_calls.get, map(ID, requests)))))

@@ -65,6 +65,11 @@ class Limit(Table):
         return self.per * (2 if self.algorithm == "sliding-counter" else 1)
 
     @property
+    def may_follow_clock(self) -> bool:
+        """Whether a window's edge can fall anywhere, even inside the first burst."""
+        return self.algorithm in ("fixed-window", "sliding-counter") and self.align != "first-request"
+
+    @property
     def is_shared(self) -> bool:
         """Whether identities draw on one quota."""
         return not {"identity", "session"} & set(self.scope)
@@ -85,8 +90,8 @@ class Breaker(Table):
     after: Count
     """Rejections before it opens."""
     cooldown: Duration
-    consecutive: bool = False
-    """Whether an admission sets the count back to zero."""
+    consecutive: bool | None = None
+    """Whether an admission sets the count back to zero. Left out, either is accepted."""
     within: Duration | None = None
     """How long a rejection counts. Left out, until the breaker opens."""
     probes: Count | None = None

@@ -65,7 +65,7 @@ class Conductor:
 
     def seconds_left(self) -> float:
         """The schedule's estimate, moved by how late the running experiments started."""
-        ahead = [p for p in self._all if not p.ended.is_set() and (p.start or not p.experiment.only_if_short)]
+        ahead = [p for p in self._all if not p.ended.is_set() and (p.start or not p.experiment.only_if)]
         slip = max((p.start - p.experiment.start for p in ahead if p.start), default=self._origin)
         return max((p.experiment.start + p.experiment.duration for p in ahead), default=0) + slip - self._stage.now()
 
@@ -76,7 +76,7 @@ class Conductor:
             performance.spoiled |= self._all[index].spoiled
         if performance.spoiled and (reason := _spoiled_for(experiment, performance.spoiled)):
             self._end(performance, f"skipped, since {reason}")
-        elif experiment.only_if_short and not self._fell_short(*experiment.only_if_short):
+        elif experiment.only_if and not self._left_doubt(*experiment.only_if):
             self._end(performance, "", needed=False)
         else:
             if self._readings:
@@ -167,7 +167,7 @@ class Conductor:
             if source.experiment.target == own.target and not identities.isdisjoint(source.experiment.identities):
                 yield source
 
-    def _fell_short(self, index: int, wanted: int) -> bool:
+    def _left_doubt(self, index: int, doubts: tuple[range, ...]) -> bool:
         earlier = self._all[index]
         earlier.ended.wait()
         totals: Counter[str] = Counter()
@@ -177,10 +177,9 @@ class Conductor:
             if send.repeats == 1:
                 original = not any(send.first_tag in before.tags for before, _ in earlier.sent[:position])
                 totals.update(duplicates=send.count - original, answered_duplicates=max(answered - original, 0))
-        if totals["receipts"]:
-            return totals["receipts"] < wanted and totals["replays"] >= totals["duplicates"]
-        distinct = totals["answers"] - totals["answered_duplicates"]
-        return 0 < distinct < wanted and totals["answered_duplicates"] == totals["duplicates"]
+        distinct = totals["receipts"] or totals["answers"] - totals["answered_duplicates"]
+        replays = totals["replays" if totals["receipts"] else "answered_duplicates"]
+        return replays >= totals["duplicates"] and any(distinct in doubt for doubt in doubts)
 
 
 def _opens_alone(experiment: Experiment) -> bool:

@@ -30,7 +30,7 @@ def _row(experiment: Experiment) -> tuple[str, str, str, str, str, str]:
     cast = experiment.identities
     return (
         f"{experiment.start:.1f}s",
-        "if needed" if experiment.only_if_short else f"{experiment.duration:.1f}s",
+        "if needed" if experiment.only_if else f"{experiment.duration:.1f}s",
         experiment.target,
         experiment.name,
         str(experiment.requests),

@@ -6,7 +6,7 @@ from injflood.history import BREAKER_OPEN, REJECTED
 from injflood.plan import Breaker, Plan, Target, format_duration
 from injflood.schedule.pace import TOGETHER, Pace
 from injflood.schedule.steps import Hook, Reconnect, Step, Wait
-from injflood.schedule.writer import Draft, Writer, time_to_a_slot, unless
+from injflood.schedule.writer import WORTH_WAITING, Draft, Writer, time_to_a_slot, unless
 
 _STORM = 20
 _MOST_ONE_BY_ONE = 1000
@@ -37,6 +37,23 @@ def drafts(plan: Plan, target: Target) -> Iterator[Draft]:
     yield Draft("breaker-restart", _restart, needs or restart, slots=0, may_open_breaker=True, alone=True)
 
 
+def preliminaries(plan: Plan) -> Iterator[Draft]:
+    """A limiter that never recovers looks like an open breaker, unless it is first seen to recover."""
+    breaker, limit = plan.expect.breaker, plan.expect.tightest
+    if breaker and limit and not plan.refusal.tells_breaker_apart and plan.expect.memory <= WORTH_WAITING:
+        yield Draft("readmission", _readmission, core=breaker.after > limit.capacity + limit.overshoot + 2)
+
+
+def _readmission(write: Writer) -> Iterator[Step]:
+    yield from write.exhaust()
+    yield Wait(write.limit.memory + write.margin)
+    yield write.send("again")
+
+
+def _waits_are_cheap(plan: Plan) -> bool:
+    return plan.expect.memory <= WORTH_WAITING and _claim(plan).cooldown > 4 * WORTH_WAITING + plan.expect.memory
+
+
 def _claim(plan: Plan) -> Breaker:
     assert plan.expect.breaker
     return plan.expect.breaker
@@ -53,6 +70,15 @@ def _trip(write: Writer) -> Iterator[Step]:
     after = _claim(write.plan).after
     told_apart = write.plan.refusal.tells_breaker_apart
     if _is_small(write.plan):
+        if not told_apart and 0 < write.rejected_before < after and _waits_are_cheap(write.plan):
+            # Probe at the threshold first, or the whole count on top of the flood's would hide a higher one.
+            rest = after - write.rejected_before
+            yield write.burst("fill", write.limit.capacity)
+            yield write.send("approach", write.full + 2 * rest + _SPARE, until=(REJECTED, rest))
+            yield write.wait_for_a_slot("approach")
+            yield write.send("at-threshold")
+        # At once, or slow answers would keep the quota from ever running out.
+        yield write.burst("fill", write.limit.capacity)
         # One connection, so that even a breaker that lives in the connection opens.
         until = (BREAKER_OPEN, 1) if told_apart else (REJECTED, after)
         yield write.send("trip", write.full + 2 * after + _SPARE, until=until)

@@ -69,10 +69,10 @@ def _volume_schedule(plan: Plan) -> Schedule:
 
 def _drafts(plan: Plan, target: Target) -> tuple[list[Draft], list[Draft]]:
     """Those that need a closed breaker, and those that open it, each in the order of preference."""
-    settled = plan.starts_fresh(plan.identities[0].name) or plan.hooks.reset or plan.expect.memory <= 5
     closed = [
+        *breaker.preliminaries(plan),
         floods.flood_draft(),
-        *(() if settled else limit.confirmation(plan)),
+        *limit.confirmation(plan),
         *spend.drafts(plan),
         *replay.drafts(plan, target),
         *limit.drafts(plan, target),

@@ -9,11 +9,11 @@ from injflood.plan import Limit, Plan, Target, fill
 from injflood.schedule.floods import flood_size
 from injflood.schedule.pace import TOGETHER, Pace
 from injflood.schedule.steps import Hook, ObeyHint, Reconnect, Step, Wait
-from injflood.schedule.writer import Draft, Writer, unless
+from injflood.schedule.writer import WORTH_WAITING, Draft, Writer, unless
 
 _MOST_ONE_BY_ONE = 200
 _MOST_TOGETHER = 400
-_MOST_LINKS = 200
+_FEWEST_LINKS, _MOST_LINKS = 10, 200
 _LONG_WINDOW = 30.0
 _UNDER_THE_TIGHTEST = 0.9
 _PROBES = 3
@@ -56,7 +56,7 @@ def drafts(plan: Plan, target: Target) -> Iterator[Draft]:
         or unless(not cap or cap.requests > 5 * full, "room under the cap on concurrent requests"),
     )
     if not by_session:
-        yield Draft("spread", _spread)
+        yield Draft("spread", _spread, shares=("flood", _send_spread) if stays_spent else None)
     # Elsewhere a fixed window gives much the same replies, and the sustained load shows the difference.
     if limit.algorithm == "sliding-log" and limit.requests > 1 and not (limit.overshoot or limit.rejections_charged):
         yield Draft("window-edge", _window_edge)
@@ -74,12 +74,21 @@ def drafts(plan: Plan, target: Target) -> Iterator[Draft]:
 
 
 def confirmation(plan: Plan) -> Iterator[Draft]:
-    """Too few admissions at the start of a run may be the doing of traffic before it. Ask again when idle."""
-    if limit := plan.expect.tightest:
-        total, duplicates, _ = flood_size(plan)
-        # Set-up requests that may have been charged blur the first window, even if it looks full.
-        due = min(limit.capacity + (limit.counts != "calls"), total - max(duplicates - 1, 0))
-        yield Draft("second-look", _second_look, core=True, confirms=("flood", due))
+    """The flood's count may have an innocent cause. If so, ask again a window later."""
+    limit = plan.expect.tightest
+    if not limit:
+        return
+    doubts = []
+    if not (plan.starts_fresh(plan.identities[0].name) or plan.hooks.reset or plan.expect.memory <= WORTH_WAITING):
+        # Earlier traffic may have taken slots. Set-up requests blur the window even if it looks full.
+        total, duplicates, seconds = flood_size(plan)
+        refill = int(0.95 * seconds * _rate(limit)) if limit.algorithm == "token-bucket" else 0
+        due = limit.capacity + refill + (limit.counts != "calls")
+        doubts.append(range(1, min(due, total - max(duplicates - 1, 0))))
+    if limit.may_follow_clock and not plan.hooks.reset:  # an edge may have fallen after the first request
+        doubts.append(range(limit.capacity + limit.overshoot + 1, limit.capacity + limit.overshoot + 2))
+    if doubts:
+        yield Draft("second-look", _second_look, core=True, confirms=("flood", tuple(doubts)))
 
 
 def _second_look(write: Writer) -> Iterator[Step]:
@@ -186,6 +195,11 @@ def _spread(write: Writer) -> Iterator[Step]:
     replicas = tuple(range(len(write.target.urls)))
     count = 2 * write.full + len(replicas)
     yield write.burst("spread", count, replicas=replicas, own_links=count <= _MOST_LINKS)
+
+
+def _send_spread(write: Writer) -> Iterator[Step]:
+    replicas = tuple(range(len(write.target.urls)))
+    yield write.burst("spread", max(_FEWEST_LINKS, len(replicas)), replicas=replicas, own_links=True)
 
 
 def _window_edge(write: Writer) -> Iterator[Step]:

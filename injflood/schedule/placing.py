@@ -9,11 +9,10 @@ from dataclasses import dataclass, field
 from injflood.plan import Plan, Target
 from injflood.schedule import estimate
 from injflood.schedule.steps import Experiment, Hook, Send, Step, Wait
-from injflood.schedule.writer import Counter, Draft, Steps, Writer
+from injflood.schedule.writer import WORTH_WAITING, Counter, Draft, Steps, Writer
 
 _MOST_LANES = 64
 _UNLIMITED = 10**12
-_WORTH_WAITING = 5.0  # at the start of a run, for traffic from before it to be forgotten
 _SHORT_COOLDOWN = 30.0
 _ANOTHER_IDENTITY = "another [[identity]] or hooks.reset"
 
@@ -77,6 +76,9 @@ class Placer:
                 self.unplaced[target.name, draft.name] = f"{_ANOTHER_IDENTITY}: it would open the breaker too soon"
             return
         writer = Writer(self.plan, target, leader.cast or (option.lane.identity,), self._counter)
+        if option.lane is lanes[0] and option.rejections and not option.lane.breaker_may_be_open:
+            flooded = any((each.target, each.name) == (target.name, "flood") for each in self.experiments)
+            writer.rejected_before = estimate.fewest_flood_rejections(self.plan) if flooded else 0
         marks: dict[tuple[str, str], float] = {}
         self._add(writer, leader, leader.steps, option, marks)
         for draft in followers:
@@ -124,7 +126,7 @@ class Placer:
         wait = 0.0
         if lane.free < (self._capacity if slots is None else min(slots, self._capacity)):
             wait = plan.expect.memory + plan.run.margin
-        elif lane.untouched and not plan.starts_fresh(lane.identity) and 0 < plan.expect.memory <= _WORTH_WAITING:
+        elif lane.untouched and not plan.starts_fresh(lane.identity) and 0 < plan.expect.memory <= WORTH_WAITING:
             wait = max(0.0, plan.expect.memory + plan.run.margin - ready)
         if breaker and lane.breaker_may_be_open:
             stays_open = draft.may_open_breaker and draft.name != "cooldown" and breaker.cooldown > _SHORT_COOLDOWN
@@ -171,7 +173,7 @@ class Placer:
                 start=start,
                 duration=0.0 if draft.confirms else estimate.seconds([*prelude, *steps], start, marks),
                 on_one_worker=any("session" in limit.scope for limit in self.plan.expect.limit),
-                only_if_short=(self._index(target, draft.confirms[0]), draft.confirms[1]) if draft.confirms else None,
+                only_if=(self._index(target, draft.confirms[0]), draft.confirms[1]) if draft.confirms else None,
             )
         )
         self._running[target].append(index)

@@ -107,8 +107,8 @@ class Experiment:
     duration: float = 0.0
     on_one_worker: bool = False
     """Nothing is striped, because the quota or the connection belongs to one session."""
-    only_if_short: tuple[int, int] | None = None
-    """(index, n): run only if that experiment had fewer than n distinct answers and replayed every duplicate."""
+    only_if: tuple[int, tuple[range, ...]] | None = None
+    """Run only if the experiment with that index replayed every duplicate, and had so many distinct answers."""
     script: Script | None = None
     """Of an injection experiment, whose steps are taken as this says."""
 
@@ -131,12 +131,12 @@ class Schedule:
     @property
     def duration(self) -> float:
         """An estimate, without the experiments that run only on a condition."""
-        return max((e.start + e.duration for e in self.experiments if not e.only_if_short), default=0.0)
+        return max((e.start + e.duration for e in self.experiments if not e.only_if), default=0.0)
 
     @property
     def extra_duration(self) -> float:
         """How much longer it takes if those do run."""
-        waits = (sum(s.seconds for s in e.steps if isinstance(s, Wait)) for e in self.experiments if e.only_if_short)
+        waits = (sum(s.seconds for s in e.steps if isinstance(s, Wait)) for e in self.experiments if e.only_if)
         return max(waits, default=0.0)
 
     @property

@@ -10,6 +10,8 @@ from injflood.schedule.bodies import params_for, request_text
 from injflood.schedule.pace import Pace
 from injflood.schedule.steps import Send, Step, Wait
 
+WORTH_WAITING = 5.0
+"""A window this short is waited out whenever that removes a doubt."""
 _BURST_GAP = 0.05
 _MOST_TO_TOP_UP = 200
 
@@ -30,6 +32,8 @@ class Writer:
     target: Target
     identities: tuple[str, ...]
     counter: Counter
+    rejected_before: int = 0
+    """How many rejections the breaker has all but surely counted already."""
     _bodies: dict[str, int] = field(default_factory=dict)
 
     @property
@@ -114,8 +118,8 @@ class Draft:
     """It would disturb other experiments."""
     cast: tuple[str, ...] = ()
     """Its identities, taken in whatever state they are."""
-    confirms: tuple[str, int] | None = None
-    """Runs only if the named experiment had fewer distinct answers than this."""
+    confirms: tuple[str, tuple[range, ...]] | None = None
+    """Runs only if the number of distinct answers in the named experiment is in one of the ranges."""
 
 
 def unless(met: object, needs: str) -> str:

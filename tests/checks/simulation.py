@@ -159,6 +159,11 @@ class Simulation:
     async def perform(self, experiment, earlier):
         await asyncio.gather(*earlier)
         start, identity = self.loop.now, experiment.identities[0]
+        if experiment.only_if:
+            receipts = {record.receipt for record in self.history.records if record.experiment == "flood"} - {0}
+            if not any(len(receipts) in doubt for doubt in experiment.only_if[1]):
+                self.history.events.append(ExperimentEnded(experiment.target, experiment.name, start, start, "", False))
+                return
         for step in experiment.steps:
             await asyncio.sleep(0.002)
             now = self.loop.now

@@ -28,12 +28,12 @@ from injflood.reports.terminal import render_report
 CODES = {"rejected": "-32002", "unknown": "timeout", "error": "-32029"}
 
 
-def plan(fresh=True, **limit):
+def plan(fresh=True, replay=None, **limit):
     return parse_plan(
         {
             "target": {"url": "http://127.0.0.1:1/mcp", "tool": "summarise", "arguments": {"doc": "{text}"}},
             "identity": {"name": "a", "headers": {"X-Tenant": "{run}" if fresh else "a"}},
-            "expect": {"limit": {"requests": 2, "per": 10} | limit},
+            "expect": {"limit": {"requests": 2, "per": 10} | limit, "replay": replay},
         }
     )
 
@@ -91,6 +91,14 @@ def test_a_shortfall_at_the_start_may_be_earlier_traffic_but_not_after_an_idle_w
     assert verdicts(plan(fresh=False, requests=3), history(*first_look))["limit.too-few"] == "inconclusive"
     both = history(*first_look, ("answered", 20, 20.1), ("rejected", 21, 21.1))
     assert verdicts(plan(fresh=False, requests=3), both)["limit.too-few"] == "fail"
+
+
+@pytest.mark.parametrize(("distinct_answers", "verdict"), [(0, "fail"), (2, "inconclusive")])
+def test_a_shortfall_is_blamed_on_replays_only_if_they_took_every_slot(distinct_answers, verdict):
+    copies = [("answered", at / 10, at / 10 + 0.05, {"tag": 1, "receipt": 1}) for at in range(1, 9)]
+    others = [(outcome, at, at + 0.1) for at, outcome in enumerate(["answered"] * distinct_answers + ["rejected"], 1)]
+    found = verdicts(plan(fresh=False, replay={"ttl": 600}, requests=5), history(*copies, *others))
+    assert found["replay.no-slot"] == verdict
 
 
 def test_silence_is_never_counted_as_a_rejection_but_the_meter_shows_the_admissions():

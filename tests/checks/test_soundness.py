@@ -11,6 +11,7 @@ from tests.checks.simulation import Simulation
 ALGORITHMS = ["sliding-log", "fixed-window", "sliding-counter", "token-bucket"]
 TARGET = {"url": "http://127.0.0.1:1/mcp", "tool": "summarise", "arguments": {"doc": "{text}"}}
 FRESH = {"name": "t{n}", "count": 30, "headers": {"X-Tenant": "{n}-{run}"}}
+ONE_IDENTITY = {"identity": {"name": "only"}, "run": {}}
 
 
 def random_plan(draw):
@@ -28,7 +29,9 @@ def random_plan(draw):
         expect["replay"] = {"ttl": draw.choice([0.5, 10, 600]), "rejections": draw.choice([None, True, False])}
     if draw.random() < 0.7:
         expect["breaker"] = {"after": draw.choice([1, 8, 45, 200]), "cooldown": draw.choice([0.5, 9, 300])}
-        expect["breaker"] |= draw.choice([{}, {}, {"consecutive": True}, {"within": 2}, {"scope": "global"}])
+        expect["breaker"] |= draw.choice(
+            [{}, {"consecutive": True}, {"consecutive": False}, {"within": 2}, {"scope": "global"}]
+        )
     if draw.random() < 0.2:
         expect["concurrency"] = {"requests": draw.choice([1, 3])}
     return parse_plan(
@@ -56,9 +59,9 @@ def random_run(seed):
     return plan, Simulation(plan, seed, **noise).run()
 
 
-@pytest.mark.parametrize("first_seed", range(0, 150, 30))
+@pytest.mark.parametrize("first_seed", range(0, 300, 60))
 def test_a_sound_gateway_never_fails(first_seed):
-    for seed in range(first_seed, first_seed + 30):
+    for seed in range(first_seed, first_seed + 60):
         report = judge(*random_run(seed))
         wrong = [check for check in report.checks if check.verdict == "fail" or check.id == "protocol.checker"]
         assert not wrong, f"seed {seed}"
@@ -134,7 +137,7 @@ def test_a_breaker_is_judged_with_or_without_a_code_of_its_own(breaker_codes, en
     declared, real = (
         plan_of(
             {"requests": 20, "per": 60},
-            expect={"breaker": {"after": 300, "cooldown": 300} | changes},
+            expect={"breaker": {"after": 300, "cooldown": 300, "consecutive": False} | changes},
             refusal={"breaker_codes": breaker_codes},
             flood={"total": 60},
             run={
@@ -146,3 +149,56 @@ def test_a_breaker_is_judged_with_or_without_a_code_of_its_own(breaker_codes, en
         for changes in ({}, enforced)
     )
     assert verdict(declared, real) == ("fail", check)
+
+
+@pytest.mark.parametrize(("error", "expected"), [(0, "pass"), (1, "fail"), (-1, "fail")])
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_the_short_default_run_on_one_identity_is_exact(algorithm, error, expected):
+    declared, enforced = (
+        plan_of({"algorithm": algorithm, "requests": n, "per": 60}, expect={"replay": {"ttl": 600}}, **ONE_IDENTITY)
+        for n in (20, 20 + error)
+    )
+    if (algorithm, error) == ("sliding-counter", 1):
+        expected = "inconclusive"  # two bursts do not rule out an edge inside each
+    assert {verdict(declared, enforced, seed)[0] for seed in range(3)} == {expected}
+
+
+def test_a_few_lost_replies_do_not_cost_the_verdict():
+    assert verdict(plan_of({"requests": 20, "per": 60}, run={"experiments": "flood"}), loss=0.02) == ("pass", None)
+
+
+def test_a_breaker_that_counts_only_in_a_row_is_not_failed_unless_the_plan_says_otherwise():
+    undeclared, in_total, in_a_row = (
+        plan_of(
+            {"requests": 5, "per": 1},
+            expect={"breaker": {"after": 100, "cooldown": 300, "consecutive": consecutive}},
+            refusal={"breaker_codes": -32003},
+            run={"experiments": "trip"},
+        )
+        for consecutive in (None, False, True)
+    )
+    assert verdict(undeclared, in_a_row, jitter=0.05) == ("inconclusive", "breaker.opens")
+    assert verdict(in_total, in_a_row, jitter=0.05) == ("fail", "breaker.opens")
+
+
+def look_alike(after=300, per=2):
+    breaker = {"after": after, "cooldown": 300, "consecutive": False}
+    return plan_of({"requests": 5, "per": per}, expect={"replay": {"ttl": 600}, "breaker": breaker}, **ONE_IDENTITY)
+
+
+@pytest.mark.parametrize(
+    ("enforced", "expected"),
+    [
+        ({}, ("pass", None)),
+        ({"after": 550}, ("fail", "breaker.opens")),
+        ({"after": 10**6, "per": 3600}, ("fail", "limit.too-few")),
+    ],
+)
+def test_a_breaker_without_a_code_is_not_taken_on_trust(enforced, expected):
+    assert verdict(look_alike(), look_alike(**enforced)) == expected
+
+
+def test_a_breaker_that_an_earlier_run_left_open_fails_nothing():
+    simulation = Simulation(look_alike(), seed=0)
+    simulation.gateway.open_until["only"] = 300
+    assert judge(look_alike(), simulation.run()).verdict == "inconclusive"
