@@ -14,8 +14,8 @@ from injflood.checks.findings import Report
 from injflood.errors import RunFolderError
 from injflood.history import History, encode_header, read_history
 from injflood.plan import Plan, without_secrets
-from injflood.reports.injection_transcripts import TRANSCRIPTS
 from injflood.reports.html import render_html
+from injflood.reports.injection_transcripts import TRANSCRIPTS
 from injflood.reports.junit import render_junit
 from injflood.reports.markdown import render_markdown
 from injflood.textfile import read_text
