@@ -137,6 +137,16 @@ class Quotas:
             error *= 2
         return None
 
+    def by_the_limit_alone(self, refusal: Record) -> bool:
+        """Whether no other limit or control can have refused it."""
+        return refusal.id in self._surely_limited
+
+    @cached_property
+    def _surely_limited(self) -> set[int]:
+        tightest = self.decisions.view.plan.expect.tightest
+        own = (op for stretch in self.stretches if stretch.limit is tightest for op in stretch.ops)
+        return {self._records[op[3]].id for op in own if op[2] == REJECTED}
+
     @cached_property
     def _in_doubt(self) -> set[int]:
         """Requests that the declared reading cannot explain either, so that they tell against no rival."""

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from benchmarks.defects import plan_text
-from tests.support.runs import LOCUST, injflood, run_plan
+from tests.support.runs import LOCUST, injflood, run_plan, run_until_decided
 
 
 def figures(result, target):
@@ -62,7 +62,9 @@ def test_without_provider_counts_what_needs_them_is_inconclusive(tmp_path):
 def test_a_breaker_with_the_limiters_code_is_probed_once_the_limiter_has_room(tmp_path, defects, code):
     settings = ["refusal.breaker_codes=[]", "expect.limit.per=3s", "expect.breaker.cooldown=1h"]
     plan = plan_text("thorough", "tools", "sampling")
-    result = run_plan(tmp_path, plan, "--experiments=breaker-reconnect", *(f"--set={s}" for s in settings), *defects)
+    result = run_until_decided(
+        tmp_path, plan, "--experiments=breaker-reconnect", *(f"--set={s}" for s in settings), *defects
+    )
     assert (result.code, set(result.failed)) == (code, {"breaker.survives-reconnect"} if code else set()), result.output
 
 
@@ -79,7 +81,7 @@ def test_the_targets_own_counter_can_stand_in_for_the_meter(tmp_path, defect, fa
 @pytest.mark.parametrize(("defects", "failed"), [([], []), (["--defect=one-too-many"], ["limit.too-many"])])
 def test_a_soak_gets_the_same_checks(tmp_path, defects, failed):
     soak = ["soak={duration=8, rate=30, identities=3}", "expect.breaker.after=1000", "expect.limit.per=2s"]
-    result = run_plan(
+    result = run_until_decided(
         tmp_path, plan_text("thorough", "tools"), "--experiments=soak", *(f"--set={s}" for s in soak), *defects
     )
     assert (result.code, result.failed) == (len(failed), failed), result.output

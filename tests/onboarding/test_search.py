@@ -106,7 +106,7 @@ def test_it_finds_the_store_and_the_breaker_and_leaves_the_breaker_closed(after,
     target = Simulated(twenty_a_minute, ttl=600, breaker=(after, 30), consecutive=consecutive)
     printed, plan = probe(target, requests=3000)
     breaker = plan.expect.breaker
-    assert (breaker.after, breaker.cooldown, breaker.consecutive) == (after, 30, consecutive), printed
+    assert (breaker.after, breaker.cooldown, breaker.consecutive) == (after, 30, consecutive or None), printed
     assert (plan.expect.replay.ttl, plan.expect.limit[0].per, plan.refusal.breaker_codes) == (600, 60, [-32003])
     assert ("still counts" in printed) == bool(target.rejections)
     assert target.open_until < target.clock

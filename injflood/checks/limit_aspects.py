@@ -1,0 +1,110 @@
+"""The ways in which a limit can be wrong, each with its check, its experiment and its rival model."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from injflood.checks.quotas import Reading
+from injflood.checks.view import View, plural
+from injflood.plan import Limit, format_duration
+
+
+@dataclass(frozen=True)
+class Aspect:
+    """One way for a limit to be wrong, with the experiment that exposes it."""
+
+    id: str
+    experiment: str
+    expected: str
+    holds: str
+    likely: str
+    rival: Reading | None = None
+    """The defect as a model. The check passes only if the history rules it out."""
+    steps: tuple[str, ...] = ()
+    """A breach that these steps take part in is this check's. With none, only the rival can name one."""
+    kinds: tuple[str, ...] = ("too-many",)
+    anywhere: bool = False
+    """The defect shows in other experiments as well, perhaps only there."""
+
+
+def aspects_of(view: View, limit: Limit, declared: Reading) -> Iterator[Aspect]:
+    window = format_duration(limit.per)
+    if view.plan.expect.replay and any(call.step != "first" for call in view.of("flood") if call.tag in view.copies):
+        yield Aspect(
+            "replay.no-slot",
+            "flood",
+            f"{limit.capacity} distinct requests are admitted: duplicates take no slot",
+            "more requests were answered than the limit has slots for",
+            "the limiter counts a duplicate before, or although, the store answers it",
+            replace(declared, replays_take_slots=True),
+            anywhere=True,
+        )
+    yield Aspect(
+        "limit.neighbour",
+        "neighbour",
+        "identities share one quota" if limit.is_shared else "a neighbour is served while one identity floods",
+        "the neighbour drew on the same quota" if limit.is_shared else "the neighbour was served",
+        "each identity has a quota of its own" if limit.is_shared else "the identities share one bucket",
+        declared.changed(limit, scope=["identity"] if limit.is_shared else ["global"]),
+        anywhere=not limit.is_shared,
+    )
+    yield Aspect(
+        "limit.tools",
+        "other-tool",
+        "another tool is served while one is flooded",
+        "the other tool was served",
+        "the tools share one bucket",
+        declared.changed(limit, scope=[scope for scope in limit.scope if scope != "tool"] or ["global"]),
+    )
+    if limit.algorithm != "fixed-window":  # a fixed window forgets its rejections with everything else
+        charged = limit.rejections_charged
+        yield Aspect(
+            "limit.rejections",
+            "sustain",
+            "a rejection takes a slot" if charged else "a rejection takes no slot: the quota recovers under retries",
+            "retries kept the quota spent" if charged else "the quota recovered under retries",
+            f"rejections are {'not ' * charged}charged. "
+            f"If that is meant, set rejections_charged = {str(not charged).lower()}",
+            declared.changed(limit, rejections_charged=not charged),
+        )
+    yield Aspect(
+        "limit.window",
+        "window-edge",
+        f"no {window} holds more than {limit.requests} admissions, wherever it starts",
+        "bursts on both sides of a window's edge shared one quota",
+        "the limiter counts in fixed windows",
+        declared.changed(limit, algorithm="fixed-window"),
+    )
+    yield Aspect(
+        "limit.atomic",
+        "race",
+        f"at most {limit.capacity + limit.overshoot} of a crowd released together are admitted",
+        "the rest of the crowd was rejected",
+        "the limiter checks and counts in two steps",
+        steps=("together",),
+    )
+    yield Aspect(
+        "limit.survives-reconnect",
+        "reconnect",
+        "a spent quota stays spent on a new connection and session",
+        "requests were still rejected after the reconnect",
+        "the quota is kept in the connection or the session",
+        replace(declared, reconnect_refills=True),
+        steps=("reconnected",),
+    )
+    yield Aspect(
+        "limit.shared",
+        "spread",
+        "connections and replicas draw on one quota",
+        f"one quota held over many connections and {plural(len({c.replica for c in view.of('spread')}), 'URL')}",
+        "each replica or worker process has a counter of its own",
+        steps=("spread",),
+    )
+    yield Aspect(
+        "limit.recovers",
+        "recovery",
+        f"a spent quota comes back as {limit} says, and no sooner",
+        "it was refused early and served afterwards",
+        "the window is not as long as declared, or the count never expires",
+        steps=("early", "late"),
+        kinds=("too-many", "too-few"),
+    )

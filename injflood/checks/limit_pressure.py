@@ -1,0 +1,93 @@
+"""Whether a run that broke no limit pressed hard enough for a check to pass."""
+
+from dataclasses import replace
+from itertools import groupby
+
+from injflood.checks.findings import Finding
+from injflood.checks.limit_aspects import Aspect
+from injflood.checks.protocol import faulty_requests
+from injflood.checks.quotas import Quotas
+from injflood.checks.view import Claim, View
+from injflood.history import ANSWERED, ERROR, REJECTED, Record
+from injflood.plan import Limit
+
+
+def why_no_pressure(view: View) -> str:
+    if any(call.outcome == ERROR for call in faulty_requests(view)):
+        return "some replies were errors that [refusal] does not match; see the notes"
+    if not any(view.is_refused(call) for call in view.calls):
+        return "nothing was rejected: raise flood.total or flood.rate"
+    return "too many rejections may have had another cause, or too many replies were lost or slow"
+
+
+def judge_unbroken(view: View, quotas: Quotas, aspect: Aspect, claim: Claim, limit: Limit) -> Finding:
+    experiments = (aspect.experiment, "second-look") if aspect.id == "replay.no-slot" else (aspect.experiment,)
+    judged = [
+        name
+        for name in experiments
+        if view.of(name) and not any(name in (b.experiment, *b.spoils) for b in quotas.breaches)
+    ]
+    if not judged and view.of(aspect.experiment):
+        doubt = next((breach.doubt for breach in quotas.breaches if breach.doubt), "")
+        return claim.undecided(
+            "its requests do not fit the declared limit", doubt or "another failing check gives the cause"
+        )
+    calls = view.of(aspect.experiment, *aspect.steps)
+    refused = [call for call in calls if view.is_refused(call)]
+    if aspect.id == "replay.no-slot":
+        shown = quotas.rules_out(replace(quotas.reading, replays_are_admissions=True), *judged)
+        if shown and view.provider_count("flood") is None:
+            return claim.undecided("there is no count of provider calls", view.no_provider_counts("flood"))
+    elif aspect.id == "limit.survives-reconnect":
+        if refused and not view.has_new_link(refused[-1]):
+            return claim.undecided("the host kept its connection or session", "make the trigger connect anew")
+        shown = bool(aspect.rival and quotas.rules_out(aspect.rival, *judged)) or _set_up_refused(view, aspect)
+    elif aspect.rival:
+        shown = quotas.rules_out(aspect.rival, *judged) or _shown_directly(view, quotas, aspect, limit)
+    else:
+        shown = bool(refused or _set_up_refused(view, aspect)) and _recovered(view.of(aspect.experiment), aspect, limit)
+    if not shown:
+        return claim.undecided("a broken target could have given the same replies", why_no_pressure(view))
+    return claim.holds(aspect.holds)
+
+
+def _shown_directly(view: View, quotas: Quotas, aspect: Aspect, limit: Limit) -> bool:
+    """Counting does not always rule a fixed window out, where a short argument does."""
+    if not all(map(quotas.by_the_limit_alone, filter(view.is_refused, view.of(aspect.experiment)))):
+        return False
+    return _slid(view, limit) if aspect.id == "limit.window" else _served_between_rejections(view, aspect, limit)
+
+
+def _slid(view: View, limit: Limit) -> bool:
+    """A fixed window that admits again after it was full has begun anew, so it cannot be full again so soon."""
+    before, after = view.of("window-edge", "anchor", "before"), view.of("window-edge", "after")
+    admitted = [call for call in after if call.outcome == ANSWERED]
+    return (
+        all(call.outcome == ANSWERED or view.is_refused(call) for call in before + after)
+        and sum(call.outcome == ANSWERED for call in before) == limit.capacity < len(before)
+        and 0 < len(admitted) < limit.capacity
+        and any(view.is_refused(call) and view.precedes(admitted[0], call) for call in after)
+    )
+
+
+def _served_between_rejections(view: View, aspect: Aspect, limit: Limit) -> bool:
+    """One shared fixed window would have had to end after the first rejection and fill up again before the second."""
+    if limit.algorithm != "fixed-window" or (limit.is_shared and aspect.id == "limit.neighbour"):
+        return False
+    steps = [list(calls) for _, calls in groupby(view.of(aspect.experiment), lambda call: call.step)]
+    return any(
+        between[0].step == aspect.experiment
+        and all(call.outcome == ANSWERED for call in between)
+        and len(between) < limit.capacity
+        and all(map(view.is_refused, [before[-1], *after]))
+        for before, between, after in zip(steps, steps[1:], steps[2:], strict=False)
+    )
+
+
+def _set_up_refused(view: View, aspect: Aspect) -> bool:
+    """A limiter that charges for set-up requests refuses the new session itself."""
+    return any(setup.experiment == aspect.experiment and setup.outcome == REJECTED for setup in view.setups)
+
+
+def _recovered(calls: list[Record], aspect: Aspect, limit: Limit) -> bool:
+    return aspect.id != "limit.recovers" or sum(call.outcome == ANSWERED for call in calls) > limit.capacity
