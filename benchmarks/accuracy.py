@@ -15,7 +15,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -116,6 +116,9 @@ def main() -> int:
         for batch in batches:
             futures.append(pool.submit(play, batch, options.keep))
             time.sleep(_STAGGER if len(futures) < options.jobs else 0)
+        for done, _ in enumerate(as_completed(futures), 1):
+            if done % 20 == 0:
+                print(f"{done} of {len(futures)} batches, {time.monotonic() - started:.0f} s", file=sys.stderr)
     outcomes = [outcome for future in futures for outcome in future.result()]
     print_tables(outcomes)
     seconds, after = time.monotonic() - started, os.times()

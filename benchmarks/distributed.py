@@ -1,6 +1,6 @@
 """Show that a distributed run counts exactly, and what the ledger costs. Prints two Markdown tables.
 
-    python -m benchmarks.distributed
+    uv run python -m benchmarks.distributed
 
 The row with network namespaces needs root. Nothing is sent beyond loopback and those namespaces.
 """

@@ -1,6 +1,6 @@
 """How often `injflood probe` finds a random limiter, over HTTP. docs/probe.md has the method and the result.
 
-python benchmarks/probe.py [--count 30] [--at-once 12] [--seed 1]
+uv run python -m benchmarks.probe [--count 30] [--at-once 12] [--seed 1]
 """
 
 import argparse

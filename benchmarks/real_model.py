@@ -1,6 +1,6 @@
 """Run the corpus through the meter to a real small model, behind both forms of the reference target.
 
-    python benchmarks/real_model.py [--env DIR] [--out DIR]
+    uv run python benchmarks/real_model.py [--env DIR] [--out DIR]
 
 The model is served on loopback, on one thread, from an environment of its own that is removed afterwards.
 This file is also that server, so at the top it imports only the standard library.

@@ -1,6 +1,6 @@
 """Measure injflood beside other load generators, and print Markdown. docs/performance.md gives the method.
 
-uv run python benchmarks/throughput.py [--quick]
+uv run python -m benchmarks.throughput [--quick]
 """
 
 import argparse
@@ -11,8 +11,6 @@ import sys
 import tempfile
 from pathlib import Path
 from statistics import median
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks.throughput_parts import peers, scale
 from benchmarks.throughput_parts.target import fixed_target

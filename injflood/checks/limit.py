@@ -11,6 +11,7 @@ from injflood.checks.view import View, plural
 from injflood.history import ANSWERED, REJECTED
 from injflood.plan import Limit
 
+_BISECTIONS = 8
 _NO_COINCIDENCE = 5
 _AN_EDGE = 'run more windows with run.within, or declare align = "first-request" if that is so'
 _A_CLEAN_WINDOW = "no window was free of set-up requests: add an [[identity]], or raise run.within"
@@ -51,8 +52,23 @@ def _eaten_by_replays(view: View, quotas: Quotas, limit: Limit) -> list[Breach]:
 
 
 def _explains(aspect: Aspect, breaches: list[Breach], quotas: Quotas) -> bool:
-    shown = any(aspect.anywhere or breach.experiment == aspect.experiment for breach in breaches)
-    return bool(shown and aspect.rival and quotas.fits(aspect.rival))
+    if not any(aspect.anywhere or breach.experiment == aspect.experiment for breach in breaches):
+        return False
+    if aspect.id == "limit.recovers":
+        return _fits_a_shorter_window(quotas, breaches[0].stretch.limit)
+    return bool(aspect.rival and quotas.fits(aspect.rival))
+
+
+def _fits_a_shorter_window(quotas: Quotas, limit: Limit) -> bool:
+    """Too many admissions call for a shorter window, and too few for a longer one."""
+    allowed, too_long = limit.per / 10, limit.per
+    for _ in range(_BISECTIONS):
+        middle = (allowed + too_long) / 2
+        breaches = Quotas(quotas.decisions, quotas.reading.changed(limit, per=middle)).breaches
+        if not breaches:
+            return True
+        allowed, too_long = (allowed, middle) if any(b.kind == "too-many" for b in breaches) else (middle, too_long)
+    return False
 
 
 def _is_miscounted(quotas: Quotas, limit: Limit, breaches: list[Breach]) -> bool:

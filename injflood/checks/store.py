@@ -54,8 +54,11 @@ class StoreChecks:
             return None
         if (plain.missed and not plain.replayed) or (plain.refused and not plain.missed and not resends.missed):
             return claim.undecided("plain duplicates are not replayed either", "another failing check gives the cause")
+        # A short lifetime also explains a miss in the other experiments, so it is listed before them.
         steps = ", ".join(dict.fromkeys(copy.step for copy in lost))
-        return claim.fails(f"{what} was not replayed ({steps})", likely, with_originals(lost), 1)
+        return claim.fails(
+            f"{what} was not replayed ({steps})", likely, with_originals(lost), 0 if experiment == "ttl" else 1
+        )
 
     def _replayed(self, experiment: str) -> list[Record]:
         return list(self._resends[experiment].replayed)

@@ -51,7 +51,7 @@ def claims_of(found: Found, plan: Plan) -> Claims:
         claims.notes.append(f"The probe ended early: {found.stopped}.")
     _limit(found, plan, claims)
     _replay(found, plan, claims, counted)
-    _breaker(found, plan, claims)
+    _breaker(found, plan, claims, counted)
     _refusal(found, plan, claims)
     if plan.provider.source == "meter" and found.answered and not found.uses_meter:
         claims.tables.append(Table("provider", {"source": "none"}, {"source": "the meter got no call of the probe's"}))
@@ -146,7 +146,7 @@ def _replay(found: Found, plan: Plan, claims: Claims, counted: bool) -> None:
         claims.notes.append(f"Duplicates are replayed. Not found: the ttl{'' if found.uses_meter else f'; {why}'}.")
 
 
-def _breaker(found: Found, plan: Plan, claims: Claims) -> None:
+def _breaker(found: Found, plan: Plan, claims: Claims, counted: bool) -> None:
     if found.unexplained_refusals:
         claims.notes.append(
             f"A breaker that refuses like the limiter, or a second limit, acts within {found.rejections_tried:,} "
@@ -167,6 +167,8 @@ def _breaker(found: Found, plan: Plan, claims: Claims) -> None:
             table.held_back = "it refuses like the limiter, and closes too soon for a run to tell them apart"
         elif not any(each.name == "expect.limit" and not each.held_back for each in claims.tables):
             table.held_back = "it needs the limit"
+        elif not counted:
+            table.held_back = _NEEDS_COUNTS
         claims.tables.append(table)
     else:
         claims.notes.append(

@@ -1,7 +1,7 @@
 """Do several things at once, and get their errors as ordinary exceptions."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import TypeVar
 
 import gevent
 
@@ -31,20 +31,3 @@ def side_by_side(work: Callable[[Item], Result], items: Sequence[Item]) -> list[
         return [greenlet.value for greenlet in greenlets]  # type: ignore[misc]
     finally:
         gevent.killall(greenlets)
-
-
-def on_a_thread(work: Callable[[], Result]) -> Result:
-    """For long computation, which would starve the event loop."""
-    errors: list[Exception] = []
-
-    def caught() -> Result | None:
-        try:
-            return work()
-        except Exception as error:  # the pool would print it
-            errors.append(error)
-            return None
-
-    result: Any = gevent.get_hub().threadpool.apply(caught)
-    if errors:
-        raise errors[0]
-    return cast(Result, result)

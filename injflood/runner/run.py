@@ -16,6 +16,7 @@ from injflood.checks.findings import Report
 from injflood.errors import RunFolderError
 from injflood.history import Event as HistoryEvent
 from injflood.history import History, RunEnded, RunStarted, Scheduled
+from injflood.net.threads import on_a_thread
 from injflood.plan import Plan, format_duration, resolve
 from injflood.reports.exits import EXIT_CODES, OWN_ERROR, complain, installed_version
 from injflood.reports.folder import METRICS, RunFolder, read_run
@@ -25,7 +26,7 @@ from injflood.runner.conductor import Conductor
 from injflood.runner.console import Console, rough_duration
 from injflood.runner.crew import Crew, WorkerGoneError
 from injflood.runner.exporter import Exporter, push
-from injflood.runner.greenlets import on_a_thread, side_by_side
+from injflood.runner.greenlets import side_by_side
 from injflood.runner.guard import Guard
 from injflood.runner.injection import Injector
 from injflood.runner.ledger import Ledger

@@ -87,11 +87,13 @@ def _ttl(write: Writer) -> Iterator[Step]:
 
 
 def _stored_rejection(write: Writer) -> Iterator[Step]:
-    # Twice, as a refill or a window's edge may admit the request that was to be refused.
-    bodies = ["refused"] if write.limit.algorithm == "sliding-log" else ["refused", "refused-too"]
-    for body in bodies:
+    # Several, and twice, where a refill or a window's edge may admit a request that was to be refused.
+    rounds, count = (1, 1) if write.limit.algorithm == "sliding-log" else (2, min(3, write.limit.capacity))
+    refused = []
+    for _ in range(rounds):
         yield from write.exhaust()
-        yield write.send("refused", body=body)
+        refused.append(write.send("refused", count, pace=TOGETHER))
+        yield refused[-1]
     yield Wait(write.limit.memory + write.margin, "refused")
-    for body in bodies:
-        yield write.send("resend", body=body)
+    for send in refused:
+        yield write.again("resend", send)

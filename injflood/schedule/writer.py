@@ -1,7 +1,7 @@
 """The vocabulary in which experiments are written."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from injflood.history import REJECTED
@@ -63,9 +63,12 @@ class Writer:
         options.setdefault("identities", (self.identities[neighbour],))
         if body:
             options["repeats"] = 1.0
-        first_id, self.counter.ids = self.counter.ids, self.counter.ids + count
         first_tag = self._bodies[body] if body else self._take_tags(count)
-        return Send(label=label, count=count, first_id=first_id, first_tag=first_tag, **options)
+        return Send(label=label, count=count, first_id=self._take_ids(count), first_tag=first_tag, **options)
+
+    def again(self, label: str, send: Send) -> Send:
+        """The same requests once more, one by one."""
+        return replace(send, label=label, pace=None, first_id=self._take_ids(send.count))
 
     def burst(self, label: str, count: int, **options: Any) -> Send:
         """Well inside one window, however slowly the target answers."""
@@ -80,6 +83,10 @@ class Writer:
 
     def wait_for_a_slot(self, since: str) -> Wait:
         return Wait(time_to_a_slot(self.limit) + self.margin, since)
+
+    def _take_ids(self, count: int) -> int:
+        first, self.counter.ids = self.counter.ids, self.counter.ids + count
+        return first
 
     def _take_tags(self, count: int) -> int:
         first, self.counter.tags = self.counter.tags, self.counter.tags + count

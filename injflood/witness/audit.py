@@ -14,10 +14,11 @@ import orjson
 
 from injflood.errors import TargetError
 from injflood.history.injection import FLAGGED, PASSED
+from injflood.net.threads import cooperatively
 from injflood.plan import fill, resolve, safe_url
 from injflood.plan.injection import Audit
 from injflood.witness.canaries import squash
-from injflood.witness.outbound import cooperatively, http_client
+from injflood.witness.outbound import http_client
 
 MAX_BYTES = 32 * 1024 * 1024
 TIMEOUT = 10

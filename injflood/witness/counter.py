@@ -8,10 +8,11 @@ import gevent
 import httpx
 
 from injflood.errors import TargetError
+from injflood.net.threads import cooperatively
 from injflood.plan import Provider, resolve, safe_url
 from injflood.witness.counter_selector import Selector
 from injflood.witness.counter_sources import Page, PrometheusServer, Reading, Unreadable
-from injflood.witness.outbound import cooperatively, http_client
+from injflood.witness.outbound import http_client
 
 TIMEOUT = 10
 MAX_PAGE_BYTES = 64 * 1024 * 1024

@@ -1,15 +1,10 @@
-"""The witnesses' own HTTP requests, which must not stall the servers that share their process."""
+"""The witnesses' own HTTP requests."""
 
 import ssl
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache
-from typing import TypeVar
 
-import gevent
 import httpx
-from gevent import monkey
-
-T = TypeVar("T")
 
 
 @cache
@@ -26,20 +21,3 @@ def http_client(run: str, headers: Mapping[str, str], timeout: float) -> httpx.C
         trust_env=False,
         follow_redirects=False,
     )
-
-
-def cooperatively(work: Callable[[], T]) -> T:
-    """Run blocking socket code: here if the process is monkey-patched, else on a thread."""
-    if monkey.is_module_patched("socket"):
-        return work()
-
-    def attempt() -> tuple[T] | Exception:
-        try:
-            return (work(),)
-        except Exception as error:  # the pool would print it
-            return error
-
-    result: tuple[T] | Exception = gevent.get_hub().threadpool.apply(attempt)
-    if isinstance(result, Exception):
-        raise result
-    return result[0]

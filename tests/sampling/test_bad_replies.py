@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from injflood.net.server import Response, Server
-from injflood.witness.outbound import cooperatively
+from injflood.net.threads import cooperatively
 from tests.sampling.rig import LEGACY, MODERN, ends
 from tests.sampling.test_our_server import META
 

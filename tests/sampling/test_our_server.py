@@ -8,9 +8,9 @@ import httpx
 import pytest
 
 from injflood.net.server import Response, Server
+from injflood.net.threads import cooperatively
 from injflood.wire import Peer
 from injflood.wire.sampling import relay
-from injflood.witness.outbound import cooperatively
 from tests.sampling.rig import LEGACY, MODERN
 from tests.support.runs import free_port
 

@@ -16,10 +16,10 @@ from gevent import socket
 from injflood.errors import TargetError
 from injflood.history.marks import receipt_text, tag_text
 from injflood.net.server import Response, Server
+from injflood.net.threads import cooperatively
 from injflood.plan import Provider
 from injflood.witness import Meter
 from injflood.witness import meter as meter_module
-from injflood.witness.outbound import cooperatively
 from tests.support.runs import free_port
 
 RUN = "r1"
