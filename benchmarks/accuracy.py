@@ -46,7 +46,7 @@ def sound_batch(number: int, runs: int) -> Batch:
     kind = _SOUND[number % len(_SOUND)]
     if kind == "cap and budget":
         return Batch(kind, "spend", [jitter], number * len(TARGETS), runs)
-    shorter = ["expect.limit.per=2s"] * (kind == "sliding-counter")  # it remembers for two windows
+    shorter = ["expect.limit.per=3s"] * (kind == "sliding-counter")  # it remembers for two windows
     return Batch(kind, "thorough", [jitter, f"expect.limit.algorithm={kind}", *shorter], number * len(TARGETS), runs)
 
 
