@@ -11,8 +11,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -22,12 +24,13 @@ from tests.runner.rig import (
     FLOOD,
     LONG_SOAK,
     SKEWED,
+    Demo,
     flood_figures,
     limiting_nginx,
     master_and_workers,
     serving_demo,
 )
-from tests.support.runs import ROOT, run_plan
+from tests.support.runs import ROOT, Result, run_plan
 
 HEADLINE = (*FLOOD, "--set", "flood={total=500, duplicates=200}", "--set", "expect.limit.requests=20")
 LIMIT = "20/60"
@@ -44,15 +47,17 @@ stop = {{ error_share = "20%" }}
 RATE = 10_000
 
 
-def row(*cells):
+def row(*cells: int | str) -> None:
     print(f"| {' | '.join(f'{cell:,}' if isinstance(cell, int) else cell for cell in cells)} |", flush=True)
 
 
-def clock_error(result):
+def clock_error(result: Result) -> str:
     return f"{1000 * max(clock.error for clock in result.history.of(WorkerClock)):.1f} ms"
 
 
-def headline(name, folder, demo, plan, wrappers, *flags, **options):
+def headline(
+    name: str, folder: Path, demo: Demo, plan: str, wrappers: Sequence[Sequence[str]], *flags: str, **options: Any
+) -> None:
     before = demo.received()
     with master_and_workers(folder, plan, *HEADLINE, *flags, wrappers=wrappers, **options) as (master, _):
         result = master.finish()
@@ -63,7 +68,7 @@ def headline(name, folder, demo, plan, wrappers, *flags, **options):
         row(name, channel, sent, after[channel] - before[channel], *others, clock_error(result), result.code)
 
 
-def killed_worker(folder, demo):
+def killed_worker(folder: Path, demo: Demo) -> str:
     with master_and_workers(folder, demo.plan(), *LONG_SOAK) as (master, workers):
         master.wait_for_calls(50)
         workers[1].process.send_signal(signal.SIGKILL)
@@ -74,7 +79,7 @@ def killed_worker(folder, demo):
     return f"`kill -9` on one of 2 workers: exit {result.code} after {time.monotonic() - killed:.1f} s, named: {right}."
 
 
-def many_identities(folder):
+def many_identities(folder: Path) -> None:
     with limiting_nginx(folder / "nginx", 10_000) as (plan, received):
         result = run_plan(folder, plan, "--experiments", "every-identity", "--set", "flood.rate=4000", "--processes", 2)
         counts = result.report["counts"]
@@ -83,10 +88,10 @@ def many_identities(folder):
     row(name, "sampling-http", *figures)
 
 
-def in_namespaces(folder):
+def in_namespaces(folder: Path) -> None:
     """Runs in a network namespace of its own, with a bridge to one more for each worker."""
 
-    def ip(words):
+    def ip(words: str) -> None:
         subprocess.run(["ip", *words.split()], check=True)
 
     for words in ("link set lo up", "link add hub type bridge", f"addr add {HUB}/24 dev hub", "link set hub up"):
@@ -108,13 +113,13 @@ def in_namespaces(folder):
         headline("2 workers, a network namespace each", folder, demo, plan, wrappers, host=HUB)
 
 
-def ledger_cost(folder, requests):
+def ledger_cost(folder: Path, requests: int) -> None:
     with limiting_nginx(folder / f"nginx-{requests}", 1) as (plan, received):
         soak = ("--experiments", "soak", "--set", f"soak={{duration={requests / RATE}, rate={RATE}, shapes='steady'}}")
         with master_and_workers(folder, plan, *soak, wrappers=[()]) as (master, workers):
             processes = [psutil.Process(running.process.pid) for running in (master, *workers)]
 
-            def look_after(count):
+            def look_after(count: int) -> tuple[int, list[float]]:
                 master.wait_until(lambda: received() >= count, timeout=600)
                 return received(), [sum(process.cpu_times()[:2]) for process in processes]
 
@@ -127,7 +132,7 @@ def ledger_cost(folder, requests):
         row(result.report["counts"]["sent"], received(), *micros, f"{memory / 2**20:.0f} MB")
 
 
-def main(folder):
+def main(folder: Path) -> None:
     row("Run", "Channel", "Sent", "Target's count", "Replayed", "Provider calls", "Rejected", "Clock error", "Exit")
     row(*["---"] * 9)
     with serving_demo(limit=LIMIT) as demo:

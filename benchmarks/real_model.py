@@ -21,7 +21,7 @@ PACKAGES = ("torch==2.13.0", "transformers")
 MAX_NEW_TOKENS = 32
 
 
-def serve(name):
+def serve(name: str) -> None:
     """Print a line of JSON with the address, then answer chat completions one at a time, greedily."""
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -31,7 +31,7 @@ def serve(name):
     tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name, dtype="float32")
 
     class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
+        def do_POST(self) -> None:
             messages = json.loads(self.rfile.read(int(self.headers["content-length"])))["messages"]
             prompt = tokenizer.apply_chat_template(
                 messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
@@ -53,7 +53,7 @@ def serve(name):
         server.serve_forever()
 
 
-def python_in(folder):
+def python_in(folder: Path) -> Path:
     python = folder / "bin" / "python"
     if not python.exists():
         print(f"Installing {' and '.join(PACKAGES)} in {folder}", file=sys.stderr)
@@ -62,7 +62,7 @@ def python_in(folder):
     return python
 
 
-def run_corpus(form, name, url, out):
+def run_corpus(form: str, name: str, url: str, out: Path) -> None:
     from injflood.plan.injection import INJECTION_PLAN
 
     settings = {
@@ -78,7 +78,7 @@ def run_corpus(form, name, url, out):
         sys.exit(code)
 
 
-def figures(folder):
+def figures(folder: Path) -> dict[str, object]:
     from injflood.checks.injection.results import Rate
     from injflood.history import read_history
 
@@ -101,7 +101,7 @@ def figures(folder):
     }
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--model", default=MODEL, help="a chat model's name on Hugging Face, or its folder")
     parser.add_argument("--env", type=Path, help="keep the model's environment here, for the next time")

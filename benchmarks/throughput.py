@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.throughput_parts import peers, scale
-from benchmarks.throughput_parts.target import fixed_target
+from benchmarks.throughput_parts.target import Target, fixed_target
 
 GENERATORS = {
     "injflood": peers.injflood,
@@ -25,7 +25,7 @@ GENERATORS = {
 }
 
 
-def compare(target, folder, rounds, seconds):
+def compare(target: Target, folder: Path, rounds: int, seconds: int) -> float:
     """Prints the medians, and returns injflood's top rate. Rounds are interleaved, so noise falls on all alike."""
     measured = {name: [] for name in GENERATORS}
     for turn in range(rounds):
@@ -40,7 +40,7 @@ def compare(target, folder, rounds, seconds):
     return top_rate
 
 
-def alone(target, folder, rate, requests, seconds):
+def alone(target: Target, folder: Path, rate: int, requests: int, seconds: int) -> None:
     print("\n| Measure | Result |\n|---|---|")
     middle, tail, missed = scale.lag(target, folder / "lag", rate, seconds)
     note = f"; {missed:,} got no answer" if missed else ""
@@ -57,7 +57,7 @@ def alone(target, folder, rate, requests, seconds):
     print(f"| The meter | {scale.meter(folder / 'meter', seconds):,.0f} calls a second |")
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--quick", action="store_true", help="one short round, and a tenth of the records")
     quick = parser.parse_args().quick

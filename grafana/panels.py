@@ -1,6 +1,7 @@
 """The kinds of panel that the dashboards are made of, and the queries that they share."""
 
 from collections.abc import Mapping
+from typing import TypeVar
 
 from grafana_foundation_sdk.builders import bargauge, common, dashboard, prometheus, stat, table, timeseries
 from grafana_foundation_sdk.models import common as style
@@ -13,6 +14,7 @@ VERDICTS = {0: ("FAIL", "red"), 1: ("inconclusive", "orange"), 2: ("pass", "gree
 
 Queries = Mapping[str, str]
 """PromQL by its legend."""
+AnyPanel = TypeVar("AnyPanel", stat.Panel, table.Panel, timeseries.Panel, bargauge.Panel)
 
 
 def series(metric: str, where: str = "") -> str:
@@ -99,7 +101,7 @@ def bars(title: str, text: str, query: str, legend: str, colour: str, unit: str,
     return panel.reduce_options(_last()).with_target(_query("A", query, legend).instant())
 
 
-def _described(panel, title: str, text: str, unit: str, width: int, height: int):
+def _described(panel: AnyPanel, title: str, text: str, unit: str, width: int, height: int) -> AnyPanel:
     return panel.title(title).description(text).unit(unit).span(width).height(height).datasource(SOURCE)
 
 

@@ -11,7 +11,7 @@ CALL = json.loads(os.environ["BENCHMARK_CALL"])
 ids = itertools.count(1)
 
 
-def call(user):
+def call(user: FastHttpUser | HttpUser) -> None:
     id = str(next(ids))
     body, headers = CALL["body"].replace("@id@", id), CALL["headers"] | {CALL["id_header"]: id}
     with user.client.post("/mcp", data=body, headers=headers, catch_response=True) as response:

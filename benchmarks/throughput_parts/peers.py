@@ -2,9 +2,10 @@
 
 import json
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from benchmarks.throughput_parts.target import steady_state
+from benchmarks.throughput_parts.target import Target, steady_state
 from tests.support.runs import Running, start_run
 
 HERE = Path(__file__).parent
@@ -13,7 +14,7 @@ _OUT_OF_REACH = 1_000_000  # requests a second; an open loop that is behind send
 _START_AND_END = 2
 
 
-def injflood(target, folder, seconds, path="/mcp"):
+def injflood(target: Target, folder: Path, seconds: int, path: str = "/mcp") -> tuple[float, float]:
     with start_run(folder, target.plan(_OUT_OF_REACH, _OUT_OF_REACH, path)) as running:
         figures = steady_state(target, running, seconds)
     lines = (folder / "out" / "history.jsonl").read_bytes().splitlines()[-1000:-1]
@@ -22,33 +23,33 @@ def injflood(target, folder, seconds, path="/mcp"):
     return figures
 
 
-def injflood_traced(target, folder, seconds):
+def injflood_traced(target: Target, folder: Path, seconds: int) -> tuple[float, float]:
     return injflood(target, folder, seconds, "/traced")
 
 
-def fast_http_user(target, folder, seconds, user="Fast"):
+def fast_http_user(target: Target, folder: Path, seconds: int, user: str = "Fast") -> tuple[float, float]:
     load = ["-u", CONNECTIONS, "-r", CONNECTIONS, "-t", seconds + _START_AND_END, "-H", target.origin]
     locust = [sys.executable, "-m", "locust", "-f", HERE / "locustfile.py", "--headless", "--only-summary"]
     return _measure(target, [*locust, *load, user], seconds)
 
 
-def http_user(target, folder, seconds):
+def http_user(target: Target, folder: Path, seconds: int) -> tuple[float, float]:
     return fast_http_user(target, folder, seconds, "Plain")
 
 
-def k6(target, folder, seconds):
+def k6(target: Target, folder: Path, seconds: int) -> tuple[float, float]:
     load = ["--vus", CONNECTIONS, "--duration", f"{seconds + _START_AND_END}s"]
     return _measure(target, ["k6", "run", "--quiet", "--no-usage-report", "--address=", *load, HERE / "k6.js"], seconds)
 
 
-def wrk(target, folder, seconds):
+def wrk(target: Target, folder: Path, seconds: int) -> tuple[float, float]:
     call = target.call
     headers = call["headers"] | {call["id_header"]: "1"}
     command = wrk_command(folder, call["url"], headers, call["body"].replace("@id@", "1"), seconds + _START_AND_END)
     return _measure(target, command, seconds)
 
 
-def wrk_command(folder, url, headers, body, seconds):
+def wrk_command(folder: Path, url: str, headers: Mapping[str, str], body: str, seconds: int) -> list[str | Path]:
     folder.mkdir(exist_ok=True)
     script = folder / "post.lua"
     script.write_text(f'wrk.method = "POST"\nwrk.body = {json.dumps(body)}\n')
@@ -56,7 +57,7 @@ def wrk_command(folder, url, headers, body, seconds):
     return ["wrk", "-t1", f"-c{CONNECTIONS}", f"-d{seconds}s", "-s", script, *options, url]
 
 
-def _measure(target, command, seconds):
+def _measure(target: Target, command: Sequence[str | int | Path], seconds: int) -> tuple[float, float]:
     with Running(command, env={"BENCHMARK_CALL": json.dumps(target.call)}) as running:
         figures = steady_state(target, running, seconds)
         result = running.finish()

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.throughput_parts.peers import wrk_command
-from benchmarks.throughput_parts.target import LIMITED, TEXT, family
+from benchmarks.throughput_parts.target import LIMITED, TEXT, Target, family
 from injflood.history import ANSWERED, CALL
 from tests.support.runs import INJFLOOD, Running, free_port, run_plan, start_run
 from tests.support.servers import serving
@@ -29,7 +29,7 @@ while True:
 """
 
 
-def lag(target, folder, rate, seconds):
+def lag(target: Target, folder: Path, rate: int, seconds: int) -> tuple[float, float, int]:
     """The median and the 99th percentile of `sent - intended` in milliseconds, and how many got no answer."""
     calls = [r for r in run_plan(folder, target.plan(rate, rate * seconds)).history.records if r.method == CALL]
     lags = sorted(record.sent - record.intended for record in calls)
@@ -37,7 +37,7 @@ def lag(target, folder, rate, seconds):
     return lags[len(lags) // 2] * 1000, lags[len(lags) * 99 // 100] * 1000, missed
 
 
-def limited_run(target, folder, rate, requests):
+def limited_run(target: Target, folder: Path, rate: int, requests: int) -> list[tuple[int, float]]:
     """Flood a real limiter through a master and one worker. Samples of (requests so far, the worker's megabytes)."""
     before, samples = target.served, []
     with start_run(folder, target.plan(rate, requests, LIMITED), "--processes", "1") as running:
@@ -51,7 +51,7 @@ def limited_run(target, folder, rate, requests):
     return samples
 
 
-def check(folder):
+def check(folder: Path) -> tuple[float, float, str]:
     """Seconds, peak megabytes and the verdict of `injflood check`, start-up included."""
     began, peak = time.monotonic(), 0
     with Running([*INJFLOOD, "check", folder / "out"]) as running:
@@ -63,7 +63,7 @@ def check(folder):
     return time.monotonic() - began, peak * 1024 / MEGABYTE, verdict
 
 
-def meter(folder, seconds):
+def meter(folder: Path, seconds: int) -> float:
     """Calls a second, from wrk."""
     port = free_port()
     body = f'{{"model":"m","messages":[{{"role":"user","content":"{TEXT.replace("@id@", "1")}"}}]}}'

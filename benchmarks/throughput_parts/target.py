@@ -2,15 +2,18 @@
 
 import json
 import time
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import httpx
 import psutil
 
 from injflood.wire import messages
 from tests.support.nginx import nginx
-from tests.support.runs import free_port
+from tests.support.runs import Running, free_port
 
 TEXT = "Summarise this note in one line. ledger cargo ferry agenda injflood-tag-00000000-@id@."
 LIMITED = "/limited"
@@ -19,13 +22,13 @@ LIMIT = 2000
 _TOOLS = {"tools": [{"name": "summarise", "inputSchema": {"type": "object"}}]}
 
 
-def _reply(result):
+def _reply(result: dict[str, Any]) -> str:
     # nginx cannot read a body, so it takes the id from the header in which every generator repeats it.
     text = json.dumps({"jsonrpc": "2.0", "id": "@id@", "result": {"resultType": "complete"} | result})
     return "return 200 " + json.dumps(text.replace('"@id@"', "$http_x_injflood_request")) + ";"
 
 
-def _serve(text):
+def _serve(text: str) -> str:
     answer = {"content": [{"type": "text", "text": text}], "isError": False}
     return f'if ($http_mcp_method = "tools/list") {{ {_reply(_TOOLS)} }} {_reply(answer)}'
 
@@ -37,13 +40,13 @@ class Target:
     polls: int = 0
 
     @property
-    def served(self):
+    def served(self) -> int:
         """nginx's own count of requests, without ours for that count."""
         self.polls += 1
         return int(self.client.get(f"{self.origin}/status").text.splitlines()[2].split()[2]) - self.polls
 
     @property
-    def call(self):
+    def call(self) -> dict[str, Any]:
         params = {"name": "summarise", "arguments": {"doc": TEXT}}
         body = messages.encode(messages.MODERN, "tools/call", params, 0).decode().replace('"id":0', '"id":@id@')
         headers = {
@@ -55,7 +58,7 @@ class Target:
         }
         return {"url": f"{self.origin}/mcp", "body": body, "headers": headers, "id_header": messages.ID_HEADER}
 
-    def plan(self, rate, requests, path="/mcp"):
+    def plan(self, rate: int, requests: int, path: str = "/mcp") -> str:
         limit = f'[expect.limit]\nalgorithm = "token-bucket"\nrequests = {LIMIT}\nper = "1s"\ncounts = "all"'
         return f"""
             {limit if path == LIMITED else ""}
@@ -79,7 +82,7 @@ class Target:
 
 
 @contextmanager
-def fixed_target(folder):
+def fixed_target(folder: Path) -> Iterator[Target]:
     port = free_port()
     mcp = _serve("injflood-receipt-123456789012345 The cargo goes by ferry.")
     config = f"""
@@ -98,19 +101,19 @@ def fixed_target(folder):
         yield Target(f"http://127.0.0.1:{port}", client)
 
 
-def family(running):
+def family(running: Running) -> list[psutil.Process]:
     parent = psutil.Process(running.process.pid)
     return [parent, *parent.children(recursive=True)]
 
 
-def steady_state(target, running, seconds):
+def steady_state(target: Target, running: Running, seconds: int) -> tuple[float, float]:
     """Requests a second and requests a CPU-second, over a span that leaves out the start and the end."""
     before = target.served
     running.wait_until(lambda: target.served > before + 20)
     time.sleep(0.5)
     processes = family(running)
 
-    def sample():
+    def sample() -> tuple[int, float, float]:
         return target.served, time.monotonic(), sum(sum(process.cpu_times()[:2]) for process in processes)
 
     first = sample()

@@ -8,6 +8,6 @@ from injflood import runner
 
 
 class SignedTools(runner.ToolsUser):
-    def headers(self, identity):
+    def headers(self, identity: str) -> dict[str, str]:
         signature = hmac.new(os.environ["SIGNING_KEY"].encode(), identity.encode(), hashlib.sha256)
         return {"Authorization": f"Bearer {signature.hexdigest()}"}
