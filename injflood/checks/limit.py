@@ -88,7 +88,8 @@ def _owner(view: View, breach: Breach, aspects: list[Aspect], breaches: list[Bre
     steps = {record.step for record in breach.proof if record.experiment == breach.experiment}
     for aspect in aspects:
         if aspect.experiment == breach.experiment and breach.kind in aspect.kinds and steps & set(aspect.steps):
-            return aspect if view.is_whole("boundary") or aspect.rival or len(breaches) == 1 else None
+            limits_one_by_one = any(map(view.is_refused, view.of("boundary")))
+            return aspect if limits_one_by_one or aspect.rival or len(breaches) == 1 else None
     return None
 
 
@@ -104,7 +105,7 @@ def _arithmetic(view: View, quotas: Quotas, kind: str, breaches: list[Breach]) -
     claim = view.claim(f"limit.{kind}", expected)
     if breaches:
         breach = min(breaches, key=lambda each: (each.experiment != "boundary", len(each.proof)))
-        simplest = breach.experiment == "boundary" or not view.is_whole("boundary")
+        simplest = breach.experiment == "boundary" or not any(map(view.is_refused, view.of("boundary")))
         return claim.fails(_describe(breach), _likely(view, quotas, breach), breach.proof, 1 if simplest else 3)
     if explained := [breach for breach in quotas.breaches if breach.kind == kind and not breach.doubt]:
         return claim.undecided(_describe(explained[0]), "another failing check gives the cause")
