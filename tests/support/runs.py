@@ -8,6 +8,7 @@
 on a run while it lasts.
 """
 
+import itertools
 import json
 import os
 import signal
@@ -141,6 +142,17 @@ def injflood(*arguments, env=None, cwd=None, timeout=120):
         return running.finish(timeout)
 
 
+def _own_ports():
+    """Below the system's own range and apart for each pytest worker, so nothing takes one before it is used."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw11").removeprefix("gw")) % 12
+    ports, start = range(14000 + 1500 * worker, 15500 + 1500 * worker), os.getpid() % 1500
+    return itertools.cycle([*ports[start:], *ports[:start]])
+
+
+_PORTS = _own_ports()
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", next(_PORTS))) as listener:
+            return listener.getsockname()[1]
