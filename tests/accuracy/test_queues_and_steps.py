@@ -144,3 +144,14 @@ def test_following_the_plan_line_of_another_model_leads_to_a_pass(declared, real
     corrected = [following(advice, declared) for advice in report.checks[0].likely.split("; or ") if "If " in advice]
     verdicts = [simulated_report(plan(each), plan(real), jitter=0.005).verdict for each in corrected]
     assert verdicts.count("pass") == 1, corrected
+
+
+@pytest.mark.parametrize(("requests", "burst", "stall"), [(500, 500, 0.006), (2000, 10, 0.01), (200, 10, 0.05)])
+def test_a_machine_that_stalls_is_not_taken_for_a_queue(requests, burst, stall):
+    limit = BUCKET | {"requests": requests, "per": 1, "burst": burst}
+    tables = {"run": {"experiments": ["flood"]}, "provider": {"source": "none"}}
+    fast = complete_plan({"limit": limit, "tick": 0.002}, 1, flood={"total": 4000, "rate": 4 * requests}, **tables)
+    history = simulate(fast, habits=Habits(), provider_latency=0.0)
+    # Four times a second, every reply is held up until the stall ends.
+    history.records[:] = [each._replace(done=max(each.done, each.done // 0.25 / 4 + stall)) for each in history.records]
+    assert judge(fast, history, with_figures=False).verdict != "fail"

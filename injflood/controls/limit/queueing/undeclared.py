@@ -1,5 +1,6 @@
 """Notice a queue that the plan does not declare, and give the plan's lines for it."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
@@ -19,6 +20,7 @@ from injflood.plan import Limit
 
 CHECK = "limit.queue"
 _FEWEST_WAITS = 3
+_MOST_COMPARED = 50
 
 
 def check_for_a_queue(analysis: Analysis) -> Iterator[Finding]:
@@ -96,10 +98,27 @@ def _with_queue(analysis: Analysis, limit: Limit, changes: dict[str, Any]) -> tu
 def _may_queue(analysis: Analysis, limit: Limit) -> bool:
     """Whether some requests were slow, and none was rejected while nothing else was under way."""
     waits, _ = _with_queue(analysis, limit, {})
-    if sum(op[2] == ADMITTED and op[3] in waits.held_until for op in analysis.decisions.calls) < _FEWEST_WAITS:
+    slow = [op[3] for op in analysis.decisions.calls if op[2] == ADMITTED and op[3] in waits.held_until]
+    if len(slow) < _FEWEST_WAITS or _were_stalls(waits, slow):
         return False
     refusal = Length(waits, analysis.quotas, limit).soonest_refusal
     return not refusal or refusal.waiting > 0
+
+
+def _were_stalls(waits: Waits, slow: list[int]) -> bool:
+    """A busy machine holds up the rejections too, where a limiter whose queue is full rejects at once."""
+    view, records = waits.decisions.view, waits.decisions.records
+    refusals = [call for call in view.calls if view.is_refused(call)]
+    sent, stalled, waited = [each.sent for each in refusals], 0, 0
+    for index in slow:
+        start = records[index].sent
+        length = waits.held_until[index] - start
+        behind = refusals[bisect_left(sent, start) : bisect_left(sent, start + length / 2)][:_MOST_COMPARED]
+        if length >= waits.firm_grace or any(each.done < start + length / 2 for each in behind):
+            waited += 1
+        elif behind:
+            stalled += 1
+    return stalled > waited
 
 
 def _candidates(quotas: Quotas, limit: Limit) -> Iterator[dict[str, Any]]:
