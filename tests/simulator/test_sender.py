@@ -84,7 +84,9 @@ def test_a_refused_handshake_leaves_the_calls_unsent():
 
 
 def test_a_forgotten_session_costs_one_call():
-    records, _ = play(send("one"), Hook("restart"), send("two", 2, first=2), era="legacy", habits=Habits(forgets=True))
+    records, _ = play(
+        send("one"), Hook("restart", "a"), send("two", 2, first=2), era="legacy", habits=Habits(forgets=True)
+    )
     assert [record.code for record in calls(records)] == ["", "http-404", ""]
 
 

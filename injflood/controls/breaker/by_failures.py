@@ -9,7 +9,7 @@ from injflood.controls.breaker.model import LINGERING
 from injflood.controls.breaker.script import Script
 from injflood.plan import Breaker, Limit, Plan, Target
 from injflood.schedule.draft import Draft, Turn, needs_meter
-from injflood.schedule.steps import Reconnect, Step, Wait
+from injflood.schedule.steps import Step, Wait
 from injflood.schedule.writer import Writer
 
 FAILING = 500
@@ -114,8 +114,6 @@ class FailureScript(Script):
         return [(before, False), (failures - 1, True), (of - failures - before, False), (1, True)]
 
     def _let_count_lapse(self, write: Writer) -> Iterator[Step]:
-        if self.plan.hooks.restart:  # A request on a session that the target has forgotten would not count.
-            yield from map(Reconnect, dict.fromkeys((write.identities[0], *self._crew(write))))
         if self.breaker.consecutive:
             yield from self._send(write, "first", (1, False))
         elif self.breaker.within:

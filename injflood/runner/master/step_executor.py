@@ -77,6 +77,8 @@ class StepExecutor:
     def __post_init__(self) -> None:
         self._under_way: list[float] = []
         self._unsettled_until = self._last_news = 0.0
+        self._in_session: set[tuple[str, str]] = set()
+        """By target and identity."""
         if self.plan.hooks.advance_clock:
             self.clock = SkippingClock(self.clock, self._advance_target, self._is_quiet)
 
@@ -100,6 +102,8 @@ class StepExecutor:
             job.send, job.provider_calls = replace(send, sizer=None), []
         with self._acting():
             self.sender.send(job)
+        if job.last and job.last.session:
+            self._in_session.update((experiment.target, identity) for identity in send.identities)
         if job.outcomes[UNKNOWN] or job.outcomes[CANCELLED]:
             # The target may still be working on a request that we gave up on, and needs real time for that.
             seconds = self.plan.target(experiment.target).timeout if job.outcomes[UNKNOWN] else _TIME_TO_CANCEL
@@ -109,6 +113,7 @@ class StepExecutor:
     def reconnect(self, target: str, identity: str) -> None:
         with self._acting():
             self.sender.reconnect(target, identity)
+        self._in_session.discard((target, identity))
         self.record(Reconnected(target, identity, self.clock.now()))
 
     def list_tools(self, experiment: Experiment, identity: str) -> None:
@@ -122,6 +127,9 @@ class StepExecutor:
         if failure := self.run_hook(hook.name, dict(self.plan.hooks)[hook.name], hook.identity):
             return f"the {hook.name} hook failed: {failure}"
         self.undos = [(owner, undo) for owner, undo in self.undos if owner is not experiment or undo.name != hook.name]
+        if hook.name == "restart":  # The target has forgotten its sessions. The experiment renews its own.
+            for target, identity in sorted(self._in_session - {(experiment.target, hook.identity)}):
+                self.reconnect(target, identity)
         return ""
 
     def run_hook(self, name: str, action: Action, identity: str = "", **values: str) -> str:
