@@ -45,6 +45,8 @@ class Reading:
     """The one limit that `reconnect_refills` and `split_by` are about, where that is not all of them."""
     leaks: bool = False
     """An admission that follows a rejection, or that begins a step which then meets one, may have slipped past."""
+    races: str = ""
+    """The step whose requests, released together, may all have passed the check before any was counted."""
     listings_charged: bool = False
     """No cache answered a set-up request such as tools/list."""
     uncounted: tuple[str, ...] = ()
@@ -98,13 +100,16 @@ class Quotas:
         self._replays = {op[3] for op in replays}
         if per_limit is None:
             setups = (decisions.setups(limit, reading.listings_charged) for limit in reading.limits)
-            per_limit = self._share_out_rejections(
-                [decisions.queued.get(at, decisions.calls) + replays + each for at, each in enumerate(setups)]
-            )
-        if reading.uncounted:
-            per_limit = [self._without_uncounted(ops) for ops in per_limit]
+            per_limit = [decisions.queued.get(at, decisions.calls) + replays + each for at, each in enumerate(setups)]
+            if reading.uncounted:
+                per_limit = [self._without_uncounted(ops) for ops in per_limit]
+            per_limit = self._share_out_rejections(per_limit)
         if reading.leaks:
             per_limit = [as_maybe(ops, self._lone_admissions) for ops in per_limit]
+        if reading.races:
+            crowds = {at for at, call in enumerate(decisions.view.calls) if call.step == reading.races}
+            crowds -= {op[3] for op in decisions.calls if op[2] == REJECTED}
+            per_limit = [as_maybe(ops, crowds) for ops in per_limit]
         self._per_limit = per_limit
         self.stretches = [
             stretch for limit, ops in zip(reading.limits, per_limit, strict=True) for stretch in self._split(limit, ops)
@@ -132,8 +137,10 @@ class Quotas:
     def rules_out(self, rival: Reading, *experiments: str) -> bool:
         """Whether the requests of these experiments, and those that they share a window with, cannot fit `rival`."""
         replays = self.decisions.replays if rival.replays_take_slots or rival.replays_are_admissions else []
+        # Without the uncounted requests, a rejection that several limits explained may be explained by none.
+        per_limit = (Quotas(self.decisions, rival) if rival.uncounted else self)._per_limit
         for keep in map(self._up_to, filter(self.decisions.view.of, experiments)):
-            quotas = Quotas(self.decisions, rival, [list(filter(keep, ops + replays)) for ops in self._per_limit])
+            quotas = Quotas(self.decisions, rival, [list(filter(keep, ops + replays)) for ops in per_limit])
             if any(limiters.check(stretch.limit.policy, stretch.ops) for stretch in quotas.stretches):
                 return True
         return False

@@ -18,6 +18,7 @@ from injflood.plan import Concurrency, Plan, Target
 from injflood.schedule.draft import Draft, Turn, needs_meter, needs_slots
 from injflood.schedule.faults import until_served
 from injflood.schedule.pace import TOGETHER
+from injflood.schedule.quotas import quotas_of
 from injflood.schedule.steps import Step, Wait
 from injflood.schedule.writer import Writer
 
@@ -25,8 +26,10 @@ NAME = CONCURRENCY = "concurrency"
 CANCEL = "cancel"
 TWO_CROWDS = "concurrency-neighbour"
 CHECK = "limit.concurrent"
+_CROWD = "together"
 _KEY = "expect.concurrency."
 _OVER_THE_CAP = 2
+_USUAL_PROBES = 3
 _RELEASE_SECONDS = 1.0
 
 
@@ -44,13 +47,32 @@ def _declared(plan: Plan) -> Iterator[ClaimResult]:
 
 def _experiments(plan: Plan, target: Target) -> Iterator[Draft]:
     size = _cap(plan).requests
-    needs = needs_meter(plan) or needs_slots(plan, size + 1)
+    needs = needs_meter(plan) or _needs_slots(plan, size + 1)
     yield Draft(CONCURRENCY, _crowd, needs, core=True, settles=(CHECK, _KEY + "requests"))
     # A breaker may take the cancels for provider failures, and then refuse every other experiment.
     is_last = plan.run.is_complete
-    needs_room, turn = needs_meter(plan) or needs_slots(plan, size), Turn.FAULTS if is_last else Turn.USUAL
+    needs_room, turn = needs_meter(plan) or _needs_slots(plan, size), Turn.FAULTS if is_last else Turn.USUAL
     yield Draft(CANCEL, _cancel, needs_room, settles=("limit.cancel",), turn=turn, alone=is_last)
     yield Draft(TWO_CROWDS, _two_crowds, needs, settles=(_KEY + "scope",), needs_neighbour=True)
+
+
+def _needs_slots(plan: Plan, count: int) -> str:
+    is_in_reach = all(limit.capacity >= count for limit in plan.expect.limit if limit.is_shared)
+    return "" if is_in_reach and 1 < _senders(plan, count) <= len(plan.identities) else needs_slots(plan, count)
+
+
+def _senders(plan: Plan, count: int) -> int:
+    """How many identities it takes to put so many requests under a global cap, each within its own limits."""
+    own = [quota.requests_in(quota.size - quota.set_up_cost) for quota in quotas_of(plan) if not quota.is_shared]
+    if not (plan.run.is_complete and _cap(plan).scope == "global" and needs_slots(plan, count) and own):
+        return 1
+    return math.ceil(count / max(1, min(own)))
+
+
+def _crew(write: Writer, count: int, fewest: int = 1) -> tuple[str, ...]:
+    """Where it takes several, twice as many leave slots to spare, so that no limit can explain a refusal."""
+    senders = _senders(write.plan, count)
+    return write.identities[: max(fewest, 2 * senders if senders > 1 else 1)]
 
 
 def _checks(analysis: Analysis) -> Iterator[Finding | ClaimResult]:
@@ -71,20 +93,37 @@ def check_a_stretch(crowd: View) -> tuple[Refuser, list[Finding | ClaimResult]]:
     return _refuser(crowd, analysis.causes), [finding, *claims] if wrong else []
 
 
+def _close_breakers(write: Writer, crew: tuple[str, ...], crowd: int) -> Iterator[Step]:
+    """By the time that a run asks again, a breaker may be half-open, and would refuse most of the crowd."""
+    breakers = write.plan.expect.breakers
+    if write.attempt and breakers:
+        for _ in range(max(_USUAL_PROBES, *(each.probes or 0 for each in breakers))):
+            yield from write.make_room(len(crew), crew)
+            yield write.send("first", len(crew), identities=crew)
+        yield Wait(write.margin)
+        yield from write.make_room(crowd + len(crew), crew)
+
+
 def _crowd(write: Writer) -> Iterator[Step]:
     size = _cap(write.plan).requests
-    over = int(max(1, min(_OVER_THE_CAP, write.room() - size, write.spare_rejections)))
+    crew = _crew(write, size + 1)
+    yield from _close_breakers(write, crew, size + _OVER_THE_CAP)
+    over = int(max(1, min(_OVER_THE_CAP, write.room(crew) - size, write.spare_rejections)))
     hold, replicas = 2 * write.plan.run.hold, tuple(range(len(write.target.urls)))
-    yield write.send("together", size + over, pace=TOGETHER, provider_hold=hold, replicas=replicas, rejections=over)
+    yield write.send(
+        _CROWD, size + over, identities=crew, pace=TOGETHER, provider_hold=hold, replicas=replicas, rejections=over
+    )
 
 
 def _two_crowds(write: Writer) -> Iterator[Step]:
-    """One more than the cap, from two identities that each keep within it."""
+    """One more than the cap, from two or more identities that each keep within it."""
     count, hold = _cap(write.plan).requests + 1, 2 * write.plan.run.hold
+    crew = _crew(write, count, 2)
+    yield from _close_breakers(write, crew, count)
     yield write.send(
-        "together",
+        _CROWD,
         count,
-        identities=write.identities[:2],
+        identities=crew,
         in_turn=False,
         pace=TOGETHER,
         provider_hold=hold,
@@ -111,14 +150,14 @@ def _check_crowd(analysis: Analysis) -> tuple[Finding, str]:
         (CONCURRENCY, "the cap is lower", "requests"),
         (TWO_CROWDS, "the identities share one cap", "scope"),
     ):
-        calls = view.of(name)
+        calls = view.of(name, _CROWD)
         if _unexplained(analysis, calls):
             served = sum(not view.is_refused(call) for call in calls)
             # A place that is missing before any call has broken also explains those that are missing afterwards.
             is_early = all(call.status == 200 for call in view.meter.calls if call.start < calls[0].sent)
             observed = f"a request was refused with only {served} in flight"
             return claim.fails(observed, likely, calls, -3 if is_early and served else -1), key
-    if len(view.most_at_once(view.of(CONCURRENCY))) < cap.requests and view.was_due(CONCURRENCY):
+    if len(view.most_at_once(view.of(CONCURRENCY, _CROWD))) < cap.requests and view.was_due(CONCURRENCY):
         return claim.undecided("the requests did not overlap enough", "raise run.hold"), ""
     return claim.holds(f"{cap.requests} were at the provider at once; the others were refused or made to wait"), ""
 
@@ -144,13 +183,15 @@ def _was_held_back(analysis: Analysis, calls: list[Record]) -> bool:
 def _claims(analysis: Analysis, finding: Finding, wrong: str) -> Iterator[ClaimResult]:
     view, cap = analysis.view, _cap(analysis.view.plan)
     count, *scope = _declared(view.plan)
-    most, is_exact = len(_largest_crowd(view, "identity")), _was_held_back(analysis, view.of(CONCURRENCY))
+    senders = {call.identity for call in view.of(CONCURRENCY, _CROWD)}
+    most = len(_largest_crowd(view, cap.scope if len(senders) > 1 else "identity"))
+    is_exact = _was_held_back(analysis, view.of(CONCURRENCY, _CROWD))
     if wrong == "requests":
         yield refuted(count, CHECK, (most, most if most < cap.requests else None))
     else:
         yield settled(replace(count, low=most or None, high=most if is_exact else None), is_exact)
     for claim in scope:
-        pair = view.of(TWO_CROWDS)
+        pair = view.of(TWO_CROWDS, _CROWD)
         is_shown = (
             _was_held_back(analysis, pair) if cap.scope == "global" else len(view.most_at_once(pair)) > cap.requests
         )
@@ -159,13 +200,14 @@ def _claims(analysis: Analysis, finding: Finding, wrong: str) -> Iterator[ClaimR
 
 def _cancel(write: Writer) -> Iterator[Step]:
     count, hold = _cap(write.plan).requests, write.plan.run.hold
-    yield write.send("cancelled", count, pace=TOGETHER, provider_hold=3 * hold, cancel_after=2 * hold)
+    crew = _crew(write, count)
+    yield write.send("cancelled", count, identities=crew, pace=TOGETHER, provider_hold=3 * hold, cancel_after=2 * hold)
     yield Wait(2 * hold + _RELEASE_SECONDS + write.margin)
     if write.plan.run.is_complete:
         yield from until_served(write, "served", or_end=False)
         yield Wait(write.margin)
-    yield from write.make_room(count)
-    yield write.send("afterwards", count, pace=TOGETHER, provider_hold=hold)
+    yield from write.make_room(count, crew)
+    yield write.send("afterwards", count, identities=crew, pace=TOGETHER, provider_hold=hold)
 
 
 def _check_cancel(analysis: Analysis) -> Finding:
@@ -175,7 +217,11 @@ def _check_cancel(analysis: Analysis) -> Finding:
     afterwards = view.of(CANCEL, "afterwards")
     if not cancelled:
         return claim.undecided("no request was cancelled while at the provider", "raise run.hold")
-    if lost := _unexplained(analysis, afterwards):
+    lost = _unexplained(analysis, afterwards)
+    if lost and len(lost) <= len(_unexplained(analysis, view.of(CANCEL, "cancelled"))):
+        why = "another failing check gives the cause"
+        return claim.undecided("as many were refused before the cancellation as after it", why, blocked_by=(CHECK,))
+    if lost:
         observed = f"after {len(cancelled)} were cancelled, {len(lost)} of the next {len(afterwards)} were refused"
         # If every place was there before and none is now, this also explains what other checks find afterwards.
         priority = -3 if len(cancelled) == len(afterwards) and not any(map(view.called_provider, afterwards)) else 0

@@ -59,7 +59,10 @@ def _beside_a_flood(write: Writer) -> Iterator[Step]:
         total = int(max(2, min(total, room + write.spare_rejections / 2)))
     if any(limit.queue for limit in write.plan.expect.limit):
         total = max(2, min(total, room))
-    turn = (own,) * max(1, total // count - 1) + (neighbour,)
+    others = max(1, total // count - 1)
+    # The neighbour's first request comes before the flood has used up a quota that they share.
+    before = min([others, *(limit.capacity // 2 for limit in write.plan.expect.limit if limit.is_shared)])
+    turn = (own,) * before + (neighbour,) + (own,) * (others - before)
     total = min(count, total // 2) * len(turn)
     rejections = max(0, total - room)
     yield write.send("flood", total, identities=turn, in_turn=False, pace=Pace(total / rate), rejections=rejections)

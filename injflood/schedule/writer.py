@@ -254,8 +254,7 @@ class Writer:
         """One request after another until one is rejected, at a time when no other quota can be the cause."""
         identities, tokens = identities or self.identities[:1], options.get("tokens", 0)
         yield from self.make_room(min(usual, 2), identities, tokens)
-        if self.plan.expect.concurrency and self.uses:  # a place under the cap may be freed a moment after its reply
-            yield Wait(min(self.margin, self.limit.memory / 50) if self.plan.expect.limit else 0.0)
+        yield from self.clear_the_cap(self.limit.memory / 50 if self.plan.expect.limit else 0.0)
         steps: list[Step] = []
         while True:
             size = min(most, max(1, self.room(identities, tokens)))
@@ -267,6 +266,11 @@ class Writer:
             steps += self.write_out(self.make_room(1, identities, tokens))
         self.rejections += 1
         yield from self.alternatives(steps)
+
+    def clear_the_cap(self, at_most: float) -> Iterator[Wait]:
+        """A place under the cap may be freed a moment after its reply, and could explain a refusal until then."""
+        if self.plan.expect.concurrency and self.uses:
+            yield Wait(min(self.margin, at_most))
 
     def alternatives(self, steps: list[Step]) -> Iterator[Step]:
         """Steps that have been written out, of which the first Send to meet its `until` skips the rest."""

@@ -129,6 +129,8 @@ class _Experiments:
         yield from self._script.close(write)
 
     def _probe(self, write: Writer, label: str = "probe", count: int = 1, **options: Any) -> Iterator[Step]:
+        if label == "confirm" and self._on_failures:
+            yield from write.clear_the_cap(self._breaker.cooldown / 10)
         yield from self._script.wait_for_room(write, count)
         yield write.send(label, count, **options)
 

@@ -20,7 +20,7 @@ class FailureEvidence(BreakerEvidence):
 
     def made(self, record: Record) -> bool:
         view = self.view
-        if view.called_provider(record) or record.lost_session:
+        if view.called_provider(record) or record.lost_session or self._may_be_the_others(record):
             return False
         if record.outcome == BREAKER_OPEN:
             return True
@@ -58,6 +58,25 @@ class FailureEvidence(BreakerEvidence):
         elif is_own or (record.outcome == BREAKER_OPEN and self._has_no_other_cause(record)):
             fact.found_open = self.made(record) and not self.may_be_open_from_before(record)
         return fact
+
+    def _may_be_the_others(self, record: Record) -> bool:
+        other = self._other
+        if not (other and self.view.is_refused(record) and other.fits_form(record)):
+            return False
+        return other.may_be_open(record, other.owner(record)) and not self._followed_a_call(record, other)
+
+    def _followed_a_call(self, refusal: Record, other: BreakerEvidence) -> bool:
+        """Whether a request has reached the provider since the last rejection, and so got past the other breaker."""
+        counted = other.counted_before(refusal)
+        since = max((each.done for each in counted), default=-math.inf)
+        own = (call for call in self.view.paid_calls if other.owner(call) == other.owner(refusal))
+        return any(since < call.sent and call.done <= refusal.sent for call in own)
+
+    @cached_property
+    def _other(self) -> BreakerEvidence | None:
+        """The breaker that rejections open, read as if it stood alone."""
+        declared = self.view.plan.expect.breaker
+        return RejectionEvidence(self.view, self._causes, declared, None) if declared else None
 
     def _has_no_other_cause(self, refusal: Record) -> bool:
         return not self.view.plan.expect.breaker and refusal.done < self._first_failure

@@ -114,6 +114,9 @@ def _figures(quotas: Quotas, limit: Limit, breaches: list[Breach]) -> Iterator[C
         check, amount = ("limit.too-many", "more") if step > limit.requests else ("limit.too-few", "fewer")
         rival = reading.changed(limit, requests=int(step), overshoot=0)
         yield Cause(check, limit, f"each step brings {amount} than {limit.requests} tokens", "requests", rival)
+    if any(record.step == CROWD for record in quotas.decisions.view.calls) and _refused_any(quotas, limit):
+        # On a clock's window, the crowd's surplus may only show much later, as an edge in the wrong place.
+        yield Cause("limit.atomic", limit, rival=replace(reading, races=CROWD))
     yield from _charging(quotas, limit, only_if=limit.algorithm != "token-bucket")
     if per := search(lambda per: -rivals.side(per=per), limit.per, is_whole=False):
         likely = "the count never expires" if per > _FOREVER * limit.per else ""
@@ -135,12 +138,9 @@ def _charging_advice(limit: Limit) -> str:
 
 def _policies(quotas: Quotas, limit: Limit, breaches: list[Breach]) -> Iterator[Cause]:
     yield from _charging(quotas, limit, only_if=limit.algorithm == "token-bucket")
-    is_a_race = all(_is_a_race(quotas, breach) for breach in breaches)
-    if is_a_race and any(record.step == CROWD for breach in breaches for record in breach.proof):
-        yield Cause("limit.atomic", limit)
     yield from _other_models(quotas, limit)
     likely = "now and then a request over the limit gets through"
-    yield Cause("limit.too-many", limit, likely, "requests", replace(quotas.reading, leaks=True))
+    yield Cause("limit.too-many", limit, likely, "requests", replace(quotas.reading, leaks=True, races=CROWD))
     if any(_is_a_race(quotas, each) for each in breaches) and all(_had_company(each) for each in breaches):
         yield Cause("limit.atomic", limit)
 

@@ -180,6 +180,7 @@ def meet_refusal(write: Writer, label: str, fewest: int, **options: Any) -> Iter
     if ahead and write.full + ahead < write.spare_rejections / 2:
         yield write.send(label, write.full + ahead, pace=TOGETHER, rejections=write.full + ahead, **options)
     elif limit.algorithm == "sliding-log" and limit.per >= _LONG_WINDOW and write.spare_rejections > 8 * fewest:
+        yield from write.clear_the_cap(limit.memory / 50)
         yield write.burst(label, fewest, rejections=fewest, **options)
     else:
         yield from write.until_refused(label, write.full + 1 + fewest, **options)
@@ -247,15 +248,20 @@ def _release_a_crowd(write: Writer) -> Iterator[Step]:
     plan, limit = write.plan, write.limit
     write.aim_at(limit)
     over = min(4 * write.full, max(1, write.spare_rejections / 2))
-    slots = write.full if limit.overshoot < write.spare_rejections / 4 else limit.capacity
+    slots = write.full if limit.overshoot < write.spare_rejections / 4 and not write.attempt % 2 else limit.capacity
     if plan.expect.breaker and (len(plan.identities) < 4 or plan.expect.breaker.scope == "global"):
         total, duplicates, _ = flood_size(plan)
         beside_flood = write.spare_rejections - (total - duplicates - limit.capacity) - _OTHER_REJECTIONS
         over = min(over, beside_flood) if beside_flood >= 2 else over
+    if write.room() > slots + 2:  # A wait for another limit after the fill would give the slots back.
+        over = min(over, write.room() - slots - 2)
     cap = plan.expect.concurrency.requests if plan.expect.concurrency else MOST_TOGETHER
     crowd = max(2, min(slots + int(over), MOST_TOGETHER, cap, write.room() - 1))
-    inside = min(slots, max(crowd - int(over), crowd // 5, 1))
+    # A target need not use its overshoot, and must still have a slot left for the crowd.
+    inside = min(slots, max(crowd - int(over), crowd // 5, min(slots - limit.capacity + 1, crowd - 1)))
     began, rate = write.now, limit.requests / limit.per
+    if write.attempt and plan.expect.breakers:  # A half-open breaker would refuse the crowd, so some go first.
+        inside = max(1, min(inside, slots - _PROBES))
     yield from write.fill("exhaust", slots - inside)
     if limit.policy.is_smooth and (write.now - began) * rate > (crowd - inside) / 2 and write.spare_rejections > crowd:
         # So many came back meanwhile that the whole crowd might find room.

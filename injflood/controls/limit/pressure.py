@@ -9,7 +9,7 @@ from injflood.checks.quotas import BREACH_CHECKS, Quotas
 from injflood.checks.view import Claim, View
 from injflood.controls.flood import FLOOD, SECOND_LOOK
 from injflood.controls.limit.aspects import Aspect
-from injflood.controls.limit.experiments import WINDOW_EDGE
+from injflood.controls.limit.experiments import RACE, WINDOW_EDGE
 from injflood.history import ANSWERED, ERROR, REJECTED, Record
 from injflood.plan import Limit
 
@@ -63,6 +63,8 @@ def judge_unbroken(view: View, quotas: Quotas, aspect: Aspect, claim: Claim, lim
             or len(view.target.urls) == 1
             or quotas.rules_out(replace(quotas.reading, split_by="replica"), *judged)
         )
+    elif aspect.id == "limit.atomic" and view.plan.run.is_complete and not limit.queue:
+        shown = _crowd_met_the_limit(view, quotas, calls, refused)
     elif aspect.rival:
         shown = quotas.rules_out(aspect.rival, *judged) or _shown_directly(view, quotas, aspect, limit)
     else:
@@ -70,6 +72,16 @@ def judge_unbroken(view: View, quotas: Quotas, aspect: Aspect, claim: Claim, lim
     if not shown:
         return claim.undecided("a broken target could have given the same replies", why_no_pressure(view))
     return claim.holds(aspect.holds)
+
+
+def _crowd_met_the_limit(view: View, quotas: Quotas, crowd: list[Record], refused: list[Record]) -> bool:
+    """The last free slot went to the crowd, and neither a half-open breaker nor another limit held the rest back."""
+    expect = view.plan.expect
+    if not refused or not any(call.outcome == ANSWERED for call in crowd):
+        return False
+    probes = max((each.probes or 1 for each in expect.breakers), default=0)
+    was_closed = sum(call.outcome == ANSWERED for call in view.of(RACE)) > probes
+    return (was_closed and len(expect.limit) == 1) or any(map(quotas.by_the_limit_alone, refused))
 
 
 def _shown_directly(view: View, quotas: Quotas, aspect: Aspect, limit: Limit) -> bool:

@@ -1,7 +1,7 @@
 """The steps from which a limit's measurement is put together. They cause as few rejections as they can."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 from injflood.history import ANSWERED, REJECTED
@@ -16,6 +16,9 @@ FILL, TOP_UP, CROWD, POLL = "exhaust", "top-up", "together", "poll"
 MOST_TOGETHER = 400
 _PESTERING = 24
 """A limiter that lets every twentieth request over the limit through shows it within this many."""
+_KEPT_BACK = 4
+_SMALL_CROWD, _LARGE_CROWD = 3, 8
+"""How many requests of a crowd are over the limit."""
 
 
 class Prober:
@@ -65,23 +68,45 @@ class Prober:
         yield from self.write.fill(label, count, self.crew, **options)
         self.fill_seconds = max(self.fill_seconds, self.write.now - start)
 
-    def fill_until_refused(self, count: int, most_over: int = _PESTERING) -> Iterator[Step]:
-        """`count` more use the quota up. Where it tests for faults, the last of them come in a crowd."""
-        write, crew, cap = self.write, self.crew, self.write.plan.expect.concurrency
-        rooms = [size - len(crew) for _, size in self._other_quotas()]
-        crowd = min([MOST_TOGETHER, *rooms, *([cap.requests] if cap else [])])
-        over = int(min(crowd - 1, 1 if self.limit.rejections_charged else most_over, max(1, self.spare / 4)))
+    def fill_until_refused(self, count: int, most_over: int = _LARGE_CROWD) -> Iterator[Step]:
+        """`count` more use the quota up."""
+        had_crowd = yield from self._fill_to_the_brim(count, most_over)
+        if not had_crowd or self.limit.may_follow_clock or (self.spare > 2 and not self.limit.rejections_charged):
+            yield from self.use_up()
+
+    def fill_again(self, count: int) -> Iterator[Step]:
+        """Between two edges, since one of them may have made room for the whole of the first crowd."""
+        if self.spare > 3 * _SMALL_CROWD:
+            yield from self._fill_to_the_brim(count, _SMALL_CROWD)
+        else:
+            yield from self.fill(FILL, count)
+
+    def _fill_to_the_brim(self, count: int, most_over: int) -> Generator[Step, None, bool]:
+        """Where it tests for faults, the last of them come in a crowd that is too large. Returns whether they did."""
+        write, crew, crowd = self.write, self.crew, self._largest_crowd
+        over = min(1 if self.limit.rejections_charged else most_over, max(1, self.spare / 4))
+        if self.limit.overshoot + over < write.spare_rejections / 2:
+            over += self.limit.overshoot
+        over = int(min(crowd - 1, over))
         if not self.tests_faults or write.attempt or over < 1 or count < 1:
             yield from self.fill(FILL, count)
-            yield from self.use_up()
-            return
-        inside = min(count, crowd - over)
+            return False
+        inside, start = min(count, crowd - over), write.now
         yield from self.fill(FILL, count - inside)
         yield from write.make_room(inside + over + len(crew), crew)
         self.filled_by, self._pestered = CROWD, over
-        yield write.send(CROWD, inside + over, identities=crew, pace=TOGETHER, rejections=over)
-        if self.limit.may_follow_clock or (self.spare > 2 and not self.limit.rejections_charged):
-            yield from self.use_up()
+        self.fill_seconds = max(self.fill_seconds, write.now - start)
+        yield self._crowd(inside, over)
+        return True
+
+    def crowd_the_next_token(self) -> Iterator[Step]:
+        """A bucket that is slow to fill may have had room for the whole of the first crowd."""
+        over = min(_SMALL_CROWD, self._largest_crowd - 1)
+        if self.tests_faults and over > 0 and self.spare > 2 * over:
+            yield from self.write.make_room(2 * _SMALL_CROWD + len(self.crew), self.crew)
+            yield from self.press(TOP_UP, 1, self.limit.capacity)
+            yield Wait(self.limit.policy.time_to_a_slot)
+            yield self._crowd(1, over)
 
     def use_up(self) -> Iterator[Step]:
         """After a fill, in which a refill or a window's edge may have made more room."""
@@ -136,6 +161,11 @@ class Prober:
             steps.append(write.send(POLL, identities=self.crew, until=(ANSWERED, 1), rejections=int(number > 0)))
         yield from write.alternatives(steps)
 
+    def until_just_before_the_edge(self, gap: float) -> Wait:
+        """After polls this far apart have found one edge. A window 10% too short would have ended by then."""
+        per, tick = self.limit.per, self.write.plan.expect.tick
+        return Wait(max(0.915 * per, min(0.905 * per + 2 * tick, 0.997 * per - gap)), POLL, "start")
+
     def serve_others(self, count: int) -> Iterator[Step]:
         """While the quota is spent, whoever has a quota of their own is served."""
         write, count = self.write, min(count + self.write.attempt + self.limit.overshoot, self.sure)
@@ -151,9 +181,8 @@ class Prober:
 
     def pester(self) -> Iterator[Step]:
         write, count = self.write, _PESTERING - self._pestered
-        # The flood does this for a lone limit. With several, another may explain the flood's rejections.
-        is_needed = self.tests_faults or (self.is_complete and self._has_a_shared_rival and self.spare > 2 * count)
-        if not is_needed or write.attempt or count <= 0 or write.spare_rejections <= 2 * count:
+        is_needed = self.tests_faults or (self.is_complete and self._may_leak_unseen and self.spare > 2 * count)
+        if not is_needed or write.attempt or count <= 0 or write.spare_rejections <= count + _KEPT_BACK:
             return
         yield from self.press("pester")
         while count > 0:
@@ -171,9 +200,27 @@ class Prober:
             yield Reconnect(self.crew[0])
             yield from self.fill("new-session", self.sure)
 
+    def _crowd(self, inside: int, over: int) -> Step:
+        """The provider holds them, so that a limiter which counts a request only when it ends admits them all."""
+        hold = min(self.write.plan.run.hold, self.limit.memory / 20)
+        return self.write.send(
+            CROWD, inside + over, identities=self.crew, pace=TOGETHER, provider_hold=hold, rejections=over
+        )
+
     @property
-    def _has_a_shared_rival(self) -> bool:
-        return any(other.is_shared for other in self.write.plan.expect.limit if other is not self.limit)
+    def _largest_crowd(self) -> int:
+        cap = self.write.plan.expect.concurrency
+        # One slot of each other quota stays free, so that it cannot explain a rejection.
+        rooms = [size - max(1, min(len(self.crew), size // 2)) for _, size in self._other_quotas()]
+        return min([MOST_TOGETHER, *rooms, *([cap.requests] if cap else [])])
+
+    @property
+    def _may_leak_unseen(self) -> bool:
+        """Whether another limit, the cap or a window's edge may explain what the flood shows of the tightest limit."""
+        expect = self.write.plan.expect
+        has_edges = self.limit.behaviour == "fixed-window" and not expect.breaker
+        others = (other for other in expect.limit if other is not self.limit)
+        return has_edges or bool(expect.concurrency) or any(other.is_shared for other in others)
 
     def _other_quotas(self) -> Iterator[tuple[float, int]]:
         """How long each takes to come back, and how many requests of the crew it holds."""

@@ -68,6 +68,10 @@ def _sliding_log(probe: Prober) -> Iterator[Step]:
         yield from probe.fill_until_refused(rest, max(1, first - 4))
     else:
         yield from probe.fill(FILL, rest)
+    if write.attempt and limit.overshoot and not is_charged and probe.spare > limit.overshoot + _FEW_REJECTIONS:
+        # Fewer rejections than the overshoot could all be charged unseen.
+        yield from write.make_room(limit.overshoot, probe.crew)
+        yield write.burst(TOP_UP, limit.overshoot, identities=probe.crew, rejections=limit.overshoot)
     yield from probe.serve_others(1)
     if not (probe.is_complete or is_charged or is_thrifty):
         yield _after_anchor(0.75 * per)  # a slow machine may get the next probe out too late
@@ -118,15 +122,16 @@ def _polled_window(probe: Prober) -> Iterator[Step]:
     polls = int(max(2, min(most, probe.spare - 1)))
     if polls < _FEWEST_POLLS:  # The edge is in the part that is left if the window began with our first request.
         yield Wait((1 - polls / _FEWEST_POLLS) * per - probe.fill_seconds)
-    yield from probe.poll(per / max(polls, _FEWEST_POLLS), polls + 1)
+    gap = per / max(polls, _FEWEST_POLLS)
+    yield from probe.poll(gap, polls + 1)
     if probe.sure > 1 and probe.is_quick_to_fill:  # a sliding log would free only the poll's own slot
         yield Wait(0.2 * per, POLL, "start")
     yield from probe.list_tools()  # The first listing may have fallen into the window before.
-    yield from probe.fill(FILL, limit.capacity - 1)
+    yield from probe.fill_again(limit.capacity - 1)
     if limit.overshoot or probe.spare > _FEW_REJECTIONS:  # On a slow machine, the next probe may come too late.
         yield from probe.press(TOP_UP)
     yield from probe.reconnect()
-    yield Wait(0.915 * per, POLL, "start")
+    yield probe.until_just_before_the_edge(gap)
     yield from probe.press(EARLY)
     yield Wait(1.003 * per + 2 * write.plan.expect.tick, POLL)
     yield from probe.fill(LATE, min(limit.capacity, max(1, write.room(probe.crew))))
@@ -239,6 +244,8 @@ def _bucket(probe: Prober) -> Iterator[Step]:
         yield from probe.poll(0.3 / rate, 5)
         if limit.rejections_charged:
             yield from probe.press(LATE)
+    if is_slow and not write.attempt:
+        yield from probe.crowd_the_next_token()
     if size / rate < _SHORT and probe.spare > 30 * rate * _SHORT / size + 3 * rate and not limit.rejections_charged:
         yield from _sustain(probe, rate)
 

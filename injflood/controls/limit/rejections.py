@@ -99,7 +99,7 @@ def _is_too_short_to_tell(view: View, limit: Limit, asked: Record, obeyed: Recor
     """A hint of half the true wait would have done as well, and another try may get a longer one."""
     calls = view.provider_calls.get(obeyed.id)
     delays = (calls[0].start if calls else obeyed.done) - asked.sent - hint
-    return hint < delays < limit.policy.time_to_a_slot / 3
+    return not hint or hint < delays < limit.policy.time_to_a_slot / 3
 
 
 def _may_be_of_another_limit(view: View, limit: Limit, rejection: Record) -> bool:

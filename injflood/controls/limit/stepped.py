@@ -21,7 +21,7 @@ def stepped_bucket(probe: Prober) -> Iterator[Step]:
     yield from _time_a_step(probe) if probe.spare >= _POLLS + _FEW_REJECTIONS else _count_steps(probe)
     # A step may have fallen inside the first burst, so the bucket is emptied again between two of them.
     yield Wait(limit.memory + 0.3 * limit.per)
-    yield from probe.fill(FILL, probe.sure)
+    yield from probe.fill_again(probe.sure)
     yield from probe.press_reconnected(TOP_UP, 0, limit.requests)
 
 
@@ -31,7 +31,7 @@ def _time_a_step(probe: Prober) -> Iterator[Step]:
     yield from probe.poll(per / _POLLS, _POLLS + 1)
     yield from probe.fill(FILL, limit.requests - 1)
     yield from probe.press(TOP_UP)
-    yield Wait(0.915 * per, POLL, "start")
+    yield probe.until_just_before_the_edge(per / _POLLS)
     yield from probe.press("early")
     yield Wait(1.02 * per + 2 * probe.write.plan.expect.tick, POLL)
     yield from probe.fill("late", limit.requests)

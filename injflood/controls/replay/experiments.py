@@ -1,10 +1,12 @@
 """Experiments on the decision store. The flood is the main one."""
 
+import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from injflood.checks.view import Effects
 from injflood.controls.flood import FLOOD, flood_size, glance_times
-from injflood.history import ANSWERED
+from injflood.history import ANSWERED, REJECTED
 from injflood.plan import Limit, Plan, Target, format_duration
 from injflood.schedule.bodies import different_requests, same_requests
 from injflood.schedule.draft import Draft, needs_meter, needs_slots, unless
@@ -34,6 +36,7 @@ WHOLE_SECOND = 1.0
 """Many stores count whole seconds, so an entry may outlast its lifetime by this much."""
 _HERD = 10
 _OVER_THE_QUEUE = 3
+_MOST_LOOKS = 120
 
 
 def drafts(plan: Plan, target: Target) -> Iterator[Draft]:
@@ -56,6 +59,8 @@ def drafts(plan: Plan, target: Target) -> Iterator[Draft]:
     if limit:
         wait = 2 * plan.run.margin + 2 if _frees_on_time(limit) else limit.policy.time_to_a_slot + 3 * plan.run.margin
         wait += limit.policy.wait_at(limit.queue) if isinstance(limit.queue, int) and limit.queue else 0.0
+        if _frees_at_an_edge(limit):
+            wait = min(wait, max(2 * limit.per / _MOST_LOOKS, 4 * plan.run.margin + 2))
         needs = unless(replay.rejections is not None, "expect.replay.rejections = true or false")
         settles = () if needs else ("replay.rejections", KEY + "rejections")
         needs = needs or unless(limit.queue != "unbounded", "a limit that rejects: this one only queues")
@@ -64,9 +69,15 @@ def drafts(plan: Plan, target: Target) -> Iterator[Draft]:
 
 
 def _frees_on_time(limit: Limit) -> bool:
-    """Whether its slots come back a window after the first request, so that we know when."""
-    is_timed = limit.algorithm == "sliding-log" or (limit.algorithm, limit.align) == ("fixed-window", "first-request")
+    """Whether a slot comes back a set time after the first request, so that we know when."""
+    is_anchored = (limit.algorithm, limit.align) == ("fixed-window", "first-request")
+    is_timed = is_anchored or limit.algorithm == "sliding-log" or limit.behaviour == "token-bucket"
     return is_timed and not (limit.rejections_charged or limit.queue)
+
+
+def _frees_at_an_edge(limit: Limit) -> bool:
+    """Whether several slots come back at once, at a moment that we can only find by asking."""
+    return limit.behaviour == "fixed-window" and limit.requests > 1 and not (limit.queue or _frees_on_time(limit))
 
 
 def _replay_reconnect(write: Writer) -> Iterator[Step]:
@@ -108,6 +119,8 @@ def _provider_error(write: Writer) -> Iterator[Step]:
     replay = write.plan.expect.replay
     if write.plan.run.is_complete and replay and write.plan.expect.memory < replay.ttl / 2:
         yield from write.make_room(1)
+    elif write.plan.run.is_complete and replay and write.plan.expect.limit and write.room() < 1:
+        yield from [write.wait_for_a_slot("failing")] if write.limit.policy.time_to_a_slot < replay.ttl / 2 else []
     resend = write.send("resend", body="failed", rejections=int(write.room() < 1), until=(ANSWERED, 1))
     # A breaker that the failure has opened gives the same error too, but then a new request also gets it.
     yield from write.alternatives([resend, write.send("another", usual=0)])
@@ -160,16 +173,27 @@ def _stored_rejection(write: Writer) -> Iterator[Step]:
         yield write.wait_for_a_slot("refused")
         yield write.again("resend", overflow)
         return
-    is_short = _frees_on_time(limit) and replay.ttl < limit.memory + 3 * write.margin + 2
-    if is_short:  # the rejection must still be in the store when the limiter has room again
-        yield Wait(limit.per - min(replay.ttl, limit.per) / 2, "exhaust", "start")
+    # The rejection must still be in the store when the limiter has room again.
+    slot = limit.policy.time_to_a_slot
+    is_short = _frees_on_time(limit) and replay.ttl < slot + 3 * write.margin + 2
+    if is_short:
+        yield Wait(slot - min(replay.ttl, slot) / 2, "exhaust", "start")
     # A refill or a window's edge may admit some before one is refused.
     steps = list(write.until_refused("refused", 2 * write.refills_in_a_round_trip(limit) + write.full + 1))
     yield from steps
-    yield (
-        Wait(limit.per + write.margin + 2 * write.plan.expect.tick, "exhaust")
-        if is_short
-        else write.wait_for_a_slot("refused")
-    )
     refused = next(step for step in steps if isinstance(step, Send))
+    if _frees_at_an_edge(limit) and replay.ttl <= slot + 3 * write.margin:
+        yield from _resend_after_the_edge(write, refused, replay.ttl / 2)
+        return
+    yield write.wait_for_a_slot("exhaust" if is_short else "refused")
     yield write.again("resend", refused)
+
+
+def _resend_after_the_edge(write: Writer, last: Send, gap: float) -> Iterator[Step]:
+    """A new request after each gap. Once one is admitted, the one before it is sent again."""
+    for look in range(math.ceil((write.limit.per + write.margin) / gap)):
+        yield Wait(gap, last.label, "start")
+        new = write.send("refused" if look % 2 else "refused-later", until=(REJECTED, 1), rejections=1)
+        yield replace(new, skip=1)
+        yield write.again("resend", last)
+        last = new
