@@ -368,11 +368,11 @@ class Quotas:
 
     def after_earlier_traffic(self, limit: Limit) -> set[int]:
         """The rejections at which the run had used half of this limit, and earlier traffic may have used the rest."""
-        found = set()
+        found, memory = set(), limit.memory
         for stretch in self.stretches:
             if stretch.limit is limit and not stretch.surely_new:
                 later = stretch.ops[limit.capacity // 2 :]
-                found |= {op[3] for op in later if op[2] == REJECTED and op[0] < limit.memory}
+                found |= {op[3] for op in later if op[2] == REJECTED and op[0] < memory}
         return found
 
     def _first_breach(self, policy: Policy, ops: list[Op], experiments: list[str]) -> tuple[int, Violation] | None:

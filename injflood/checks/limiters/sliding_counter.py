@@ -117,7 +117,7 @@ class _Counter:
         requests = Spans.during(self.timeline.possible)
         first = requests.within(-math.inf, certain.done[0] + TIE)
         starts = [(low, high, FIRST) for low, high in first]
-        seen, splits = [-math.inf] * 3, 0
+        seen, splits, pushed = [-math.inf] * 3, 0, (-math.inf, -math.inf)
         clashes: list[Clash] = []
         while starts:
             low, high, age = heappop(starts)
@@ -135,8 +135,12 @@ class _Counter:
             busy_by = certain.first_done_after(high + TIE) + TIE
             if busy_by == math.inf:
                 return []
-            for span in requests.within(low + per, busy_by):  # None, unless this window can be empty.
+            # Thousands of starts lead to the same requests after an idle spell, and each needs trying only once.
+            if not pushed[0] <= low + per <= pushed[1]:
+                pushed = (low + per, low + per)
+            for span in requests.within(pushed[1], busy_by):  # None, unless this window can be empty.
                 heappush(starts, (*span, FIRST))
+            pushed = (pushed[0], max(pushed[1], busy_by))
             if any(requests.within(low, high + per)) or self._rejected_in(low, high + per):
                 heappush(starts, (low + per, high + per, min(age + 1, ANY)))
         return clashes
