@@ -69,6 +69,15 @@ def test_a_minute_on_a_clock_of_whole_seconds_is_measured(per, expected):
     assert judged(*(complete_plan({"limit": limit | each, "tick": 1}) for each in ({}, {"per": per}))) == expected
 
 
+@pytest.mark.parametrize(("defects", "expected"), [([], "pass"), (["half-answer-stored"], "fail")])
+def test_a_half_answer_is_looked_for_where_the_next_slot_comes_after_the_lifetime(defects, expected):
+    limit = {"algorithm": "token-bucket", "requests": 1, "per": "1h"}
+    report = simulated_report(
+        complete_plan({"limit": limit, "replay": {"ttl": "5m"}}), defects=defects, habits=Habits()
+    )
+    assert [each.verdict for each in report.checks if each.id == "aftermath.stored"] == [expected]
+
+
 def test_no_request_is_sent_on_a_session_that_the_restart_hook_ended():
     expect = {"limit": {"requests": 20, "per": 60}, "breaker": {"after": 50, "cooldown": "5m"}, "replay": {"ttl": 60}}
     plan = complete_plan(

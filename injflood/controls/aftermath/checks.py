@@ -8,6 +8,7 @@ from injflood.checks.analysis import Analysis
 from injflood.checks.findings import FAIL, INCONCLUSIVE, Finding, NotTested
 from injflood.checks.view import Claim, plural
 from injflood.controls.aftermath.experiments import (
+    AT_ONCE,
     CROWD,
     HELD,
     NAME,
@@ -131,16 +132,24 @@ class AftermathChecks:
     def _stored(self, claim: Claim) -> Finding:
         view = self._view
         for each in self._broken:
-            requests = [each.broken, *each.steps[RESEND]]
-            last_call = max(view.caused_by(requests), key=lambda call: call.start)
-            if self._was_resent(each) and last_call.status != 200:
-                observed = f"after {each.fault}, the same request was answered with no new provider call"
-                likely = "a part of a reply, or an error's text, is stored as if it were an answer"
-                return claim.fails(observed, likely, requests)
+            for resends in (each.steps[AT_ONCE], each.steps[AT_ONCE] + each.steps[RESEND]):
+                requests = [each.broken, *resends]
+                calls = sorted(view.caused_by(requests), key=lambda call: call.start)
+                if calls and calls[-1].status != 200 and any(request.outcome == ANSWERED for request in resends):
+                    observed = f"after {each.fault}, the same request was answered with no new provider call"
+                    likely = "a part of a reply, or an error's text, is stored as if it were an answer"
+                    return claim.fails(observed, likely, requests)
             if self._is_blocked(each) and requests[-1].outcome not in (UNKNOWN, BUSY):
                 observed = f"after {each.fault}, the same request was twice turned away, while new ones were served"
                 return claim.fails(observed, "the error is stored, or its key stays marked as in progress", requests)
-        return self._holds(claim, list(filter(self._was_resent, self._broken)), "the resent request got a whole answer")
+        measured = [each for each in self._broken if self._was_resent(each) and self._met_the_entry(each)]
+        return self._holds(claim, measured, "the resent request got a whole answer")
+
+    def _met_the_entry(self, each: _Round) -> bool:
+        """Whether a resend came while the store would still have had the broken call."""
+        assert self._expect.replay
+        resends = (request for request in each.steps[AT_ONCE] + each.steps[RESEND] if request.outcome != UNKNOWN)
+        return any(request.sent < each.broken.done + self._expect.replay.ttl for request in resends)
 
     def _held(self, claim: Claim) -> Finding:
         cap = self._expect.concurrency

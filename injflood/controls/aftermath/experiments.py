@@ -17,6 +17,7 @@ from injflood.schedule.writer import Writer
 NAME = "aftermath"
 STUCK, STORED, HELD = "aftermath.stuck", "aftermath.stored", "aftermath.held"
 BEFORE, SERVED, RESEND, CROWD, SECOND_CROWD = "before", "served", "resend", "crowd", "second-crowd"
+AT_ONCE = "resend-at-once"
 NAMES = (NAME, *(f"{NAME}-{fault}" for fault in FAULTS))
 EFFECTS = dict.fromkeys(NAMES, Effects(judges_resends=True, causes_errors=True))
 
@@ -68,6 +69,8 @@ def _aftermath(faults: Sequence[str], measures_limit: bool, write: Writer) -> It
     for fault in faults:
         yield from write.make_room(2 + bool(expect.replay))
         yield from break_a_call(write, fault)
+        if _entry_would_lapse(write):
+            yield write.send(AT_ONCE, body=fault, rejections=1)
         # A success in between also keeps most breakers on provider failures from opening.
         yield from until_served(write, SERVED)
         if expect.replay:
@@ -76,6 +79,12 @@ def _aftermath(faults: Sequence[str], measures_limit: bool, write: Writer) -> It
             yield from _fill_the_cap(write, expect.concurrency.requests)
     if measures_limit:
         yield from _measure_the_limit(write)
+
+
+def _entry_would_lapse(write: Writer) -> bool:
+    """Whether the store could forget the broken call while the resend waits for a slot. A replay needs none."""
+    replay = write.plan.expect.replay
+    return bool(replay and write.room() < 2 and write.plan.expect.memory > replay.ttl / 3)
 
 
 def _resend(write: Writer, fault: str) -> Iterator[Step]:
