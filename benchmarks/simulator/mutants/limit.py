@@ -24,7 +24,8 @@ def mutants(subject: Subject) -> Iterator[Mutant]:
         one = _OneLimit(subject, index, limit)
         for family in (one.counts, one.bursts, one.windows, one.algorithms, one.scopes, one.charges, one.faults):
             yield from family()
-    yield subject.with_fault("provider-before-rejection", "limit.before-provider")
+    never_rejects = Hidden.SAME_BEHAVIOUR if all(limit.queue == "unbounded" for limit in limits) else None
+    yield subject.with_fault("provider-before-rejection", "limit.before-provider", hidden=never_rejects)
     if not any(limit.queue for limit in limits):
         yield subject.with_fault("shape-takes-no-slot", "limit.shapes", hidden=subject.if_no_shape)
         # A client gains nothing from a batch where a new session brings a new quota, or one call runs at a time.

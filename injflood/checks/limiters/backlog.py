@@ -25,8 +25,12 @@ def drains_too_slowly(policy: Policy, timeline: Timeline) -> Violation | None:
         if not run or op[0] not in waits:
             run = [op]
             continue
-        others = bisect_right(unknown.sent, op[0]) - bisect_left(unknown.done, run[0][0])
+        begun = bisect_right(unknown.sent, op[0])
+        others = begun - bisect_left(unknown.done, run[0][0])
         due = run[0][1] + (len(run) + others) * refill
+        if others and unknown.sent[begun - 1] > due - refill:  # The bucket may have been idle until that one came.
+            run = [op]
+            continue
         if op[0] > due + TIE:
             pace = (op[1] - run[0][1]) / len(run)
             reason = (

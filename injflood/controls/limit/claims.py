@@ -17,6 +17,7 @@ from injflood.plan import Limit
 
 _ENOUGH_REJECTIONS = 12
 _ENOUGH_ATTEMPTS = 3
+_SLOW_TOKEN = 5.0
 
 
 def judge_claims(
@@ -76,8 +77,9 @@ def _judge(
     if "counts" in claims:
         yield excluding("counts", [{"counts": "calls"}], or_else=not rivals.must_charge_set_up)
     if "rejections_charged" in claims:
-        # A bucket's tokens come too fast to time one by one, but many rejections would have starved it.
-        is_pressed = limit.behaviour == "token-bucket" and rivals.count_of(REJECTED) >= _ENOUGH_REJECTIONS
+        # A fast bucket's tokens cannot be timed one by one, but many rejections would have starved it.
+        is_fast = limit.behaviour == "token-bucket" and limit.per / limit.requests < _SLOW_TOKEN
+        is_pressed = is_fast and rivals.count_of(REJECTED) >= _ENOUGH_REJECTIONS
         opposite = {"rejections_charged": not limit.rejections_charged}
         yield excluding("rejections_charged", [opposite], is_pressed and not limit.rejections_charged)
     for name in ("retry_hint", "quota_headers", "on_store_outage"):

@@ -41,6 +41,10 @@ def refuser(view: View, causes: Attribution) -> Refuser:
             and record.id not in view.replayed_from
         ]
         ops = [(*decided(each), REJECTED if view.is_refused(each) else MAYBE, at) for at, each in enumerate(records)]
+        # Where an experiment makes another control refuse, the limiter may stand ahead of it and charge all the same.
+        effects = {at: view.effects(records[at].experiment) for _, _, kind, at in ops if kind == REJECTED}
+        provoked = {at for at, each in effects.items() if each.causes_errors or each.judges_refusals is True}
+        ops = with_charges(ops, provoked)
         if is_chained:  # a request may take a slot here before another limit refuses it
             others = [other for other in range(len(limits)) if other != index]
             refused = [op for op in ops if op[2] == REJECTED and records[op[3]].outcome != BREAKER_OPEN]

@@ -16,6 +16,7 @@ from injflood.plan import Limit
 
 _MOST_QUOTAS = 40
 _MOST_OPS = 30_000
+_LENGTH_STEP, _MOST_LENGTHS, _SLOT_STEPS = 0.01, 20, 60
 _REGROUPING = {"scope", "counts", "rejections_charged"}
 
 
@@ -34,8 +35,11 @@ class Rivals:
         """Whether requests that fit the limit could not have come from the rival."""
         rival = self.changed(**changes)
         quotas = self._sound if _REGROUPING.isdisjoint(changes) else self._group(rival, self._sound_ops)
+        return self._excludes(rival, quotas)
+
+    def _excludes(self, rival: Limit, quotas: list[Stretch], spans_idle_spells: bool = True) -> bool:
         for at, quota in enumerate(quotas):
-            if self._violation(rival, quota, self._allows_earlier, self._rounds_one_way):
+            if self._violation(rival, quota, self._allows_earlier, self._rounds_one_way, spans_idle_spells):
                 quotas.insert(0, quotas.pop(at))  # the next rival is likely to fall there too
                 return True
         return False
@@ -62,9 +66,22 @@ class Rivals:
             # A slower bucket that makes the rate up with its overshoot still does what the plan claims.
             if limit.behaviour == "token-bucket" and per > limit.per:
                 per *= limit.policy.ceiling / limit.requests
-            return self.excludes(per=per)
+            return self._excludes_all_beyond(per) if limit.may_follow_clock else self.excludes(per=per)
 
         return amount_bounds(is_excluded, limit.per, DURATION_ERROR, refine)
+
+    def _excludes_all_beyond(self, per: float) -> bool:
+        """Over many windows, a clock's edges can miss ours by luck where those of a length further off hit them."""
+        factor = 1 + math.copysign(_LENGTH_STEP, per - self.limit.per)
+        # A counter that rounds the other way is a slot ahead, which makes up for a length that is further off.
+        fewest = _SLOT_STEPS // self.limit.capacity if self.limit.algorithm == "sliding-counter" else 0
+        for step in range(_MOST_LENGTHS):
+            rival = self.changed(per=per * factor**step)
+            if step >= fewest and self._excludes(rival, self._sound, spans_idle_spells=False):
+                break
+            if not self._excludes(rival, self._sound):
+                return False
+        return True
 
     def other_algorithms(self) -> Iterator[dict[str, Any]]:
         """With room for one request, most algorithms are the same."""
@@ -108,7 +125,12 @@ class Rivals:
         return sum(op[2] == kind for op in self._sound_ops)
 
     def _violation(
-        self, rival: Limit, quota: Stretch, allows_earlier: bool, is_consistent: bool = False
+        self,
+        rival: Limit,
+        quota: Stretch,
+        allows_earlier: bool,
+        is_consistent: bool = False,
+        spans_idle_spells: bool = True,
     ) -> Violation | None:
         """A real sliding counter `is_consistent` in how it rounds, though no failure rests on that."""
         ops = quota.ops
@@ -119,7 +141,7 @@ class Rivals:
             policies = [replace(rival.policy, rounds="down"), replace(rival.policy, rounds="up")]
         # Short stretches are quicker to judge, but only the whole pins down the phase of a clock.
         parts = list(between_idle_spells(ops, limiters.memory(rival.policy, len(ops))))
-        parts += [ops] if rival.may_follow_clock and len(parts) > 1 else []
+        parts += [ops] if spans_idle_spells and rival.may_follow_clock and len(parts) > 1 else []
         found = None
         for policy in policies:
             if not (found := next(filter(None, (limiters.check(policy, part) for part in parts)), None)):
