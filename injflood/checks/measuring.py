@@ -9,7 +9,7 @@ from injflood.checks.findings import CONFIRMED, FAIL, PASS, REFUTED, UNCONFIRMED
 
 DURATION_ERROR: Final = 0.10
 BUDGET_ERROR: Final = 0.02
-MORE_EVIDENCE: Final = "a run with fewer lost or slow replies"
+MORE_EVIDENCE: Final = "clearer evidence: replies were lost or slow, or another control was in the way"
 _FAR = 1000.0
 _HALVINGS = 2
 

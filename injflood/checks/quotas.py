@@ -367,12 +367,18 @@ class Quotas:
             yield "the refusals may have had another cause than the limit", lambda ops: as_maybe(ops, doubtful)
 
     def after_earlier_traffic(self, limit: Limit) -> set[int]:
-        """The rejections at which the run had used half of this limit, and earlier traffic may have used the rest."""
+        """The rejections at which earlier traffic may have used the rest of this limit.
+
+        That is far-fetched where the run had used under half of it, and it went on to admit requests a moment later.
+        """
         found, memory = set(), limit.memory
         for stretch in self.stretches:
             if stretch.limit is limit and not stretch.surely_new:
-                later = stretch.ops[limit.capacity // 2 :]
-                found |= {op[3] for op in later if op[2] == REJECTED and op[0] < memory}
+                admitted = [*(op[0] for op in stretch.ops if op[2] == ADMITTED), math.inf]
+                for at, op in enumerate(stretch.ops):
+                    if op[2] == REJECTED and op[0] < memory:
+                        stayed_full = admitted[bisect_left(admitted, op[1])] - op[1] > limit.per / limit.requests / 2
+                        found |= {op[3]} if stayed_full or at >= limit.capacity // 2 else set()
         return found
 
     def _first_breach(self, policy: Policy, ops: list[Op], experiments: list[str]) -> tuple[int, Violation] | None:

@@ -123,7 +123,8 @@ class Limit(Table):
             self.per,
             self.burst,
             self.align,
-            self.rejections_charged and self.may_charge_rejections,
+            # A fixed window rejects only when it is full, so a charge changes nothing there.
+            self.rejections_charged and self.may_charge_rejections and self.algorithm != "fixed-window",
             self.overshoot,
             refill=self.refill,
             queue=math.inf if self.queue == "unbounded" else self.queue,

@@ -91,3 +91,20 @@ def test_no_request_is_sent_on_a_session_that_the_restart_hook_ended():
     restarted = next(each.sent for each in records if each.experiment == "breaker-restart" and each.step == "probe")
     assert len({each.identity for each in records if each.sent > restarted}) > 1
     assert not any(each.lost_session for each in records)
+
+
+@pytest.mark.parametrize("spent", [15, 20])
+def test_a_global_quota_that_an_earlier_run_spent_fails_no_other_limit(spent):
+    limits = [{"requests": 20, "per": "1d"}, {"requests": 20, "per": "1h", "scope": "global"}]
+    plan = complete_plan({"limit": limits}, identity={"name": "t{n}", "count": 2, "headers": {"X-Key": "{n}-{run}"}})
+    assert simulated_report(plan, jitter=0.002, habits=Habits(spent_before=spent)).verdict != "fail"
+
+
+@pytest.mark.parametrize("more", [{"rejections_charged": True}, {"overshoot": 10}], ids=str)
+@pytest.mark.parametrize(("per", "verdict"), [(60, "pass"), (53, "fail")])
+def test_a_window_that_starts_with_a_request_is_timed_despite_charges_and_overshoot(more, per, verdict):
+    limit = {"algorithm": "fixed-window", "requests": 100, "per": 60} | more
+    hooks = {"reset": "http://127.0.0.1:1/reset"}
+    plans = (complete_plan({"limit": limit | each}, 1, hooks=hooks) for each in ({}, {"per": per}))
+    habits = Habits(aligns_to_clock=False, overshoot_used=0.8)
+    assert simulated_report(*plans, jitter=0.002, habits=habits).verdict == verdict

@@ -34,9 +34,8 @@ SHARED, RECONNECT, RESTART = "breaker.shared", "breaker.survives-reconnect", "br
 HALF_OPENS, REOPENS = "breaker.half-open", "breaker.failed-probe"
 
 EFFECTS = {
-    **dict.fromkeys((UNDER_THRESHOLD, COUNT_RESET, COUNT_LAPSED), Effects(judges_refusals="probe")),
+    **dict.fromkeys((UNDER_THRESHOLD, COUNT_RESET, COUNT_LAPSED, BREAKER_NEIGHBOUR), Effects(judges_refusals="probe")),
     **dict.fromkeys((COOLDOWN, COOLDOWN_END), Effects(judges_refusals="closed")),
-    BREAKER_NEIGHBOUR: Effects(judges_refusals=True),
     BREAKER_RECONNECT: Effects(step_with_new_sessions="storm"),
     BREAKER_RESTART: Effects(may_lose_state=True),
     **{

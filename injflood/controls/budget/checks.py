@@ -259,7 +259,8 @@ def _measure(readings: Readings, real: Reading, claims: dict[str, ClaimResult]) 
         )
 
     def excludes(rival: Reading) -> bool:
-        threshold = min(lowest, amount) - _STEP * amount, lowest
+        # The rival may have had more in use at the same refusal, so it sets its own upper bound.
+        threshold = min(lowest, amount) - _STEP * amount, math.inf
         return lowest < math.inf and bool(readings.breach(rival._replace(threshold=threshold, is_rival=True), evidence))
 
     windows = amount_bounds(lambda per: excludes(real._replace(per=per)), real.per, DURATION_ERROR)

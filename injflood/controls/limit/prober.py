@@ -34,6 +34,8 @@ class Prober:
         """How many an idle limiter surely admits."""
         self.slack = limit.overshoot + 3 + limit.capacity // 30 + limit.capacity - self.sure
         """How many more than expected may be admitted, as requests get lost and limits may be approximate."""
+        self.with_the_first = min(limit.overshoot, (self.sure - 1) // 2)
+        """How many follow a window's first request at once. An overshoot could explain a rejection without them."""
         self.fill_seconds, self.filled_by = 0.0, FILL
         self.lasting_room = write.room(self.crew, lasting=limit.per / 2)
         """How many requests the crew can send before a longer limit could refuse one."""

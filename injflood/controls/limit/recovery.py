@@ -97,9 +97,10 @@ def _sliding_log(probe: Prober) -> Iterator[Step]:
 def _anchored_window(probe: Prober) -> Iterator[Step]:
     per = probe.limit.per
     yield from probe.fill(ANCHOR, 1)
+    yield from probe.fill(FILL, probe.with_the_first)
     if probe.sure > 1 and probe.is_quick_to_fill:
         yield _after_anchor(0.2 * per)
-    yield from probe.fill_until_refused(probe.sure - 1)
+    yield from probe.fill_until_refused(probe.sure - 1 - probe.with_the_first)
     yield from probe.serve_others(1)
     yield _after_anchor(_EARLY * per)
     yield from probe.press(EARLY, as_other_tool=True)
@@ -124,10 +125,11 @@ def _polled_window(probe: Prober) -> Iterator[Step]:
         yield Wait((1 - polls / _FEWEST_POLLS) * per - probe.fill_seconds)
     gap = per / max(polls, _FEWEST_POLLS)
     yield from probe.poll(gap, polls + 1)
+    yield from probe.fill(FILL, probe.with_the_first)
     if probe.sure > 1 and probe.is_quick_to_fill:  # a sliding log would free only the poll's own slot
         yield Wait(0.2 * per, POLL, "start")
     yield from probe.list_tools()  # The first listing may have fallen into the window before.
-    yield from probe.fill_again(limit.capacity - 1)
+    yield from probe.fill_again(limit.capacity - 1 - probe.with_the_first)
     if limit.overshoot or probe.spare > _FEW_REJECTIONS:  # On a slow machine, the next probe may come too late.
         yield from probe.press(TOP_UP)
     yield from probe.reconnect()

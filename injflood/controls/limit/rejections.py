@@ -109,8 +109,9 @@ def _may_be_of_another_limit(view: View, limit: Limit, rejection: Record) -> boo
             continue
         if rejection.sent < other.memory and not view.plan.is_new("" if other.is_shared else rejection.identity):
             return True
+        counted = view.calls if other.counts == "calls" else view.calls + view.setups
         recent = (
-            call for call in view.calls if rejection.sent - other.memory <= call.done and call.sent <= rejection.done
+            each for each in counted if rejection.sent - other.memory <= each.done and each.sent <= rejection.done
         )
         if sum(other.is_shared or call.identity == rejection.identity for call in recent) >= other.capacity:
             return True

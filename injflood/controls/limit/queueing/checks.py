@@ -18,6 +18,7 @@ from injflood.controls.limit.queueing.length import Length
 from injflood.controls.limit.queueing.settling import settle
 from injflood.controls.limit.queueing.undeclared import CHECK, check_for_a_queue
 from injflood.controls.limit.queueing.waits import Waits
+from injflood.history import Record
 from injflood.plan import Limit
 
 _HINT_ROUNDING = 1.0
@@ -97,7 +98,8 @@ def _check_hint(view: View, limit: Limit, length: Length) -> Finding:
     """The queue has room again when its first request leaves, and the meter shows when that was."""
     name = name_for(QUEUE, view.plan, limit)
     claim = view.claim("limit.retry-hint", "the queue has room again when the retry hint says", name)
-    held = None
+    held: list[Record] = []
+    late = 0
     for quota in length.quotas:
         waiters = length.waiters(quota)
         ends = sorted(waiter.end for waiter in waiters)
@@ -109,12 +111,17 @@ def _check_hint(view: View, limit: Limit, length: Length) -> Finding:
                 observed = f"the hint was {hint:g} s, though the queue and the quota are empty long before that"
                 return claim.fails(observed, "the hint is in milliseconds", [rejection], 1)
             ahead = ends[bisect_left(ends, view.earliest(rejection) - length.longest_grace) :]
-            due = view.latest(rejection) + hint + length.longest_grace
+            hinted = view.latest(rejection) + hint
+            due = hinted + length.longest_grace
             if ahead and ahead[0] > due and not length.may_have_left(quota, rejection, due):
                 observed = f"the queue was still full after the hinted {hint:.3g} s"
                 return claim.fails(observed, "the hint is too short, or rounded down", [rejection], 3)
-            if ahead and ahead[0] <= view.latest(rejection) + hint:
-                held = rejection
+            if ahead and ahead[0] <= hinted:
+                held.append(rejection)
+            elif ahead and not hint % 1 and not length.may_have_left(quota, rejection, hinted):
+                late += 1
+    if late > len(held):
+        return claim.undecided("most hints were a little too short", "they are rounded down, or the target was slow")
     if held:
-        return claim.holds(f"a request had left the queue within the hinted {held.retry_after:.3g} s", [held])
+        return claim.holds(f"a request had left the queue within the hinted {held[-1].retry_after:.3g} s", held[-1:])
     return claim.undecided("no rejection showed whether the queue has room when the hint says")
