@@ -47,5 +47,6 @@ class Attribution:
         """Whether no other control can have made the refusal."""
         return not self.of_others(refusal, control)
 
-    def came_before_store(self, refusal: Record) -> bool:
-        return any(each.may_precede_store and self.chance(name, refusal) for name, each in self.refusers.items())
+    def came_before_store(self, refusal: Record, least: Chance = Chance.SLIGHT) -> bool:
+        ahead = (name for name, each in self.refusers.items() if each.may_precede_store)
+        return any(self.chance(name, refusal) >= least for name in ahead)

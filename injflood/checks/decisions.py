@@ -114,7 +114,10 @@ class Decisions:
         first = min(group, key=lambda copy: (copy.outcome == BUSY, copy.done))
         answered = min((copy for copy in group if copy.outcome == ANSWERED), key=DONE, default=None)
         all_known = all(copy.outcome in (ANSWERED, BUSY) or view.is_refused(copy) for copy in group)
-        charged = any(limit.rejections_charged for limit in view.plan.expect.limit)
+        limits = view.plan.expect.limit
+        # A copy that one limit rejects may have taken a slot of another, unless the store answered it.
+        is_chained = len(limits) > 1 and not (replay and replay.rejections and view.is_refused(first))
+        charged = is_chained or any(limit.rejections_charged for limit in limits)
         oldest_running = 0
         for copy, op in zip(group, ops, strict=True):
             while ops[oldest_running][1] < op[0]:

@@ -366,6 +366,11 @@ class Quotas:
         if doubtful:
             yield "the refusals may have had another cause than the limit", lambda ops: as_maybe(ops, doubtful)
 
+    def maybe_not_by(self, limit: Limit) -> set[int]:
+        """The rejections that another control may have made, or another limit that earlier traffic helped to fill."""
+        others = (other for other in self.reading.limits if other is not limit)
+        return self.decisions.doubtful.union(*map(self.after_earlier_traffic, others))
+
     def after_earlier_traffic(self, limit: Limit) -> set[int]:
         """The rejections at which earlier traffic may have used the rest of this limit.
 

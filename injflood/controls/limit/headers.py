@@ -15,7 +15,7 @@ from injflood.checks.findings import FAIL, PASS, Finding
 from injflood.checks.limiters import ADMITTED, REJECTED
 from injflood.checks.quotas import BREACH_CHECKS, Stretch, as_maybe
 from injflood.checks.view import Claim, plural
-from injflood.controls.limit.rejections import HINT_ROUNDING
+from injflood.controls.limit.rejections import HINT_ROUNDING, must_stay_full
 from injflood.history import CALL, Record
 from injflood.plan import Limit
 
@@ -47,8 +47,8 @@ def check_headers(analysis: Analysis) -> Iterator[Finding]:
     ):
         findings = []
         for limit in (each for each in view.plan.expect.limit if name in each.quota_headers):
-            found = _Evidence()
-            for stretch in analysis.quotas.by_quota(limit, analysis.quotas.ops_of(limit)):
+            found, quotas = _Evidence(), analysis.quotas
+            for stretch in quotas.by_quota(limit, as_maybe(quotas.ops_of(limit), quotas.maybe_not_by(limit))):
                 examine(_Quota(analysis, stretch), found)
             findings.append(_judge(analysis, view.claim(f"limit.{name}", expected), name, found))
         yield from sorted(findings, key=lambda each: (each.verdict == PASS, each.verdict != FAIL))[:1]
@@ -90,7 +90,7 @@ class _Quota:
         self._starts = [op[0] for op in self._spending]
         self._ends = sorted(op[1] for op in self._spending)
         self._admissions = [op for op in self._ops if op[2] == ADMITTED]
-        refusals = [op for op in self._ops if op[2] == REJECTED and op[3] not in analysis.decisions.doubtful]
+        refusals = [op for op in self._ops if op[2] == REJECTED]
         # In a flood, the first few and an even sample of the rest show all that the others would.
         self._refusals = refusals[:_MOST_REFUSALS] + refusals[_MOST_REFUSALS :: 1 + len(refusals) // _MOST_REFUSALS]
 
@@ -162,12 +162,7 @@ class _Quota:
         return self._records[later[3]] if later and not self._spent_by_others(refusal, later) else None
 
     def _must_stay_full(self, refusal: Op, wait: float) -> bool:
-        """Whether the declared limiter could not have admitted a request after the wait, had no other been sent."""
-        tick, policy = self._view.plan.expect.tick, self._limit.policy
-        before = [op for op in self._widened if op[0] + tick <= refusal[1]]
-        ops = as_maybe(before, {op[3] for op in before if op[1] - tick > refusal[1]})
-        due = refusal[1] + wait + _ROUNDED_DOWN + tick
-        return bool(limiters.check(policy, [*ops, (due, due + tick, ADMITTED, -1)]) and not limiters.check(policy, ops))
+        return must_stay_full(self._limit, self._widened, refusal[1], wait + _ROUNDED_DOWN, self._view.plan.expect.tick)
 
     def _whole_again(self, op: Op) -> float:
         """The latest moment at which the quota would have been as new, had nothing more been sent."""

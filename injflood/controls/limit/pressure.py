@@ -53,9 +53,9 @@ def judge_unbroken(view: View, quotas: Quotas, aspect: Aspect, claim: Claim, lim
             not view.plan.run.is_complete and any(map(quotas.by_some_limit, refused))
         )
         is_spent = is_limited and is_short_of_a_quota
-        shown = (
-            is_spent or _set_up_refused(view, aspect) or bool(aspect.rival and quotas.rules_out(aspect.rival, *judged))
-        )
+        # Another limit's rejections say nothing about this one.
+        rival = replace(quotas.reading, reconnect_refills=True, only=limit if view.plan.run.is_complete else None)
+        shown = is_spent or _set_up_refused(view, aspect) or quotas.rules_out(rival, *judged)
     elif aspect.id == "limit.shared":
         # A whole quota on another replica may pass for a window's edge.
         shown = bool(refused or _set_up_refused(view, aspect)) and (

@@ -6,7 +6,9 @@ from itertools import islice
 from injflood.checks import limiters
 from injflood.checks.analysis import Analysis
 from injflood.checks.attribution import BREAKER, LIMIT, Attribution
+from injflood.checks.decisions import Op
 from injflood.checks.findings import FAIL, PASS, Finding, NotTested
+from injflood.checks.quotas import as_maybe
 from injflood.checks.view import OPEN_ENDED, View, plural
 from injflood.controls.flood import FLOOD
 from injflood.controls.limit.experiments import OUTAGE, RETRY_HINT, name_for
@@ -16,6 +18,10 @@ from injflood.plan import Limit, format_duration
 HINT_ROUNDING = 3.0
 """A moment since 1970 is rounded up to a second, and read against a Date that is rounded down and may be cached."""
 _ROUNDING = 1e-6
+_HINT_PRECISION = 0.05
+"""A hint with one decimal may be short by this much."""
+_MOST_MODELLED = 8
+_TOO_SHORT = "the hint is too short, or rounded down"
 
 
 def check_rejections(analysis: Analysis) -> Iterator[Finding | NotTested]:
@@ -65,7 +71,7 @@ def _retry_hint(analysis: Analysis, limit: Limit) -> Finding:
     view, quotas = analysis.view, analysis.quotas
     name = name_for(RETRY_HINT, view.plan, limit)
     claim = view.claim("limit.retry-hint", "a request sent when the retry hint says is admitted", name)
-    records, doubtful = analysis.decisions.records, analysis.decisions.doubtful
+    records, doubtful = analysis.decisions.records, quotas.maybe_not_by(limit)
     own = [op[3] for op in quotas.ops_of(limit) if op[2] == limiters.REJECTED and op[3] not in doubtful]
     rejected = [record for index in own if (record := records[index]).outcome == REJECTED]
     asked = [call for call in view.of(name, "ask") if call.outcome == REJECTED][-1:]
@@ -81,6 +87,9 @@ def _retry_hint(analysis: Analysis, limit: Limit) -> Finding:
         whole = format_duration(limit.memory)
         observed = f"the hint was {too_long[0].retry_after:g} s, though the quota is whole again after {whole}"
         return claim.fails(observed, "the hint is in milliseconds", too_long, 1)
+    if too_short := _too_short_for_the_model(analysis, limit, set(own)):
+        observed = f"the hint was {too_short.retry_after:.3g} s, but no slot can have come back by then"
+        return claim.fails(observed, _TOO_SHORT, [too_short], 3)
     obeyed = view.of(name, "obey")
     if obeyed and obeyed[0].outcome == ANSWERED and hint <= longest + HINT_ROUNDING:
         if view.plan.run.is_complete and _is_too_short_to_tell(view, limit, asked[0], obeyed[0], hint):
@@ -91,8 +100,32 @@ def _retry_hint(analysis: Analysis, limit: Limit) -> Finding:
     is_own = obeyed and obeyed[0] in rejected and not _may_be_of_another_limit(view, limit, obeyed[0])
     if in_time and is_own and not _others_came_between(view, limit, asked[0], obeyed[0]):
         observed = f"it was rejected again after the hinted {hint:.3g} s"
-        return claim.fails(observed, "the hint is too short, or rounded down", asked + obeyed, 3)
+        return claim.fails(observed, _TOO_SHORT, asked + obeyed, 3)
     return claim.undecided("the request that obeyed the hint was neither admitted nor surely rejected by the limiter")
+
+
+def _too_short_for_the_model(analysis: Analysis, limit: Limit, own: set[int]) -> Record | None:
+    """Delays on the way can make up for the one hint that the run obeys. Of many, the shortest shows the fault."""
+    view, quotas, records = analysis.view, analysis.quotas, analysis.decisions.records
+    if any(not breach.doubt for breach in quotas.breaches):
+        return None
+    stretches = (each for each in quotas.stretches if each.limit is limit and each.surely_new)
+    for stretch in islice(stretches, _MOST_MODELLED):
+        rejections = (records[op[3]] for op in stretch.ops if op[3] in own and op[2] == limiters.REJECTED)
+        hints = [(view.latest(each), each.retry_after, each) for each in rejections if each.retry_after is not None]
+        if hints:
+            end, hint, rejection = min(hints, key=lambda each: each[0] + each[1])
+            if must_stay_full(limit, stretch.ops, end, hint + _HINT_PRECISION, view.plan.expect.tick):
+                return rejection
+    return None
+
+
+def must_stay_full(limit: Limit, ops: list[Op], moment: float, wait: float, tick: float) -> bool:
+    """Whether the declared limiter could not have admitted a request after the wait, had no other been sent."""
+    before = [op for op in ops if op[0] + tick <= moment]
+    known = as_maybe(before, {op[3] for op in before if op[1] - tick > moment})
+    retry = (moment + wait + tick, moment + wait + 2 * tick, limiters.ADMITTED, -1)
+    return bool(limiters.check(limit.policy, [*known, retry]) and not limiters.check(limit.policy, known))
 
 
 def _is_too_short_to_tell(view: View, limit: Limit, asked: Record, obeyed: Record, hint: float) -> bool:

@@ -216,6 +216,8 @@ class StoreChecks:
         pair = next((pair for pair in pairs if len(pair) == 2 and view.is_refused(pair[0])), None)
         if not pair or (view.is_refused(pair[1]) and self._causes.came_before_store(pair[1])):
             return claim.undecided("the limiter gave no rejection to resend")
+        if pair[1].outcome == ANSWERED and self._causes.came_before_store(pair[0], Chance.REAL):
+            return claim.undecided("another control may have refused the request before the store saw it")
         in_time = view.latest(pair[1]) < view.earliest(pair[0]) + self._replay.ttl
         stored = view.is_refused(pair[1]) and not self._causes.of_others(pair[1])
         if not in_time or not (stored or pair[1].outcome == ANSWERED):

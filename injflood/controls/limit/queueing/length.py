@@ -36,8 +36,7 @@ class Length:
         self._waits = waits
         self._decisions, self._view = quotas.decisions, quotas.decisions.view
         self.longest_grace = waits.firm_grace
-        others = (other for other in quotas.reading.limits if other is not limit)
-        self._doubtful = self._decisions.doubtful.union(*map(quotas.after_earlier_traffic, others))
+        self._doubtful = quotas.maybe_not_by(limit)
         self.quotas = list(quotas.by_quota(limit, quotas.ops_of(limit)))
 
     @cached_property
