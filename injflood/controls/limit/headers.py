@@ -7,6 +7,7 @@ import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from injflood.checks import limiters
 from injflood.checks.analysis import Analysis
@@ -86,9 +87,11 @@ class _Quota:
         self._memory = limiters.memory(self._limit.policy, len(self._ops)) + 2 * tick
         self._known_from = -math.inf if stretch.surely_new else self._ops[0][0] + self._memory
         """Until then, traffic from before the run may still count."""
-        self._spending = [op for op in self._ops if self._may_spend(op)]
-        self._starts = [op[0] for op in self._spending]
-        self._ends = sorted(op[1] for op in self._spending)
+        spending = [op for op in self._ops if self._may_spend(op)]
+        self._starts = [op[0] for op in spending]
+        self._ends = sorted(op[1] for op in spending)
+        unsure = (op[2] != ADMITTED and self._records[op[3]].method != CALL for op in spending)
+        self._unsure_before = list(accumulate(unsure, initial=0))
         self._admissions = [op for op in self._ops if op[2] == ADMITTED]
         refusals = [op for op in self._ops if op[2] == REJECTED]
         # In a flood, the first few and an even sample of the rest show all that the others would.
@@ -188,8 +191,9 @@ class _Quota:
 
     def _unsure_between(self, start: float, end: float) -> int:
         """How many set-up requests may or may not have taken one. Each shifts every later figure alike."""
-        first = self._spending[bisect_left(self._starts, start) :][: self._limit.capacity]
-        return sum(op[0] <= end and op[2] != ADMITTED and self._records[op[3]].method != CALL for op in first)
+        first = bisect_left(self._starts, start)
+        last = min(first + self._limit.capacity, bisect_right(self._starts, end))
+        return self._unsure_before[max(first, last)] - self._unsure_before[first]
 
     def _describes(self, record: Record) -> bool:
         """Whether the headers may be this limit's, and not surely those of another in the plan."""
