@@ -42,12 +42,26 @@ def test_no_batch_is_sent_in_the_era_that_has_none():
     assert not any(send.is_rpc_batch for experiment in schedule.experiments for send in experiment.sends)
 
 
+BUDGET = {"tokens": 30_000, "per": "1m"}
+BUDGETS = {
+    "alone": {"budget": BUDGET},
+    "under a small limit": {"budget": BUDGET, "limit": {"algorithm": "sliding-log", "requests": 10, "per": 60}},
+    "far above the largest prompt": {"budget": BUDGET | {"tokens": 20_000_000, "algorithm": "sliding-counter"}},
+}
+
+
+@pytest.mark.parametrize("expect", BUDGETS.values(), ids=BUDGETS)
 @pytest.mark.parametrize(("defects", "verdict"), [([], "pass"), (["batch-not-charged"], "fail")])
-def test_a_batch_must_be_charged_to_the_budget(defects, verdict):
-    plan = complete_plan({"budget": {"tokens": 30_000, "per": "1m"}}, target=LEGACY)
-    report = simulated_report(plan, habits=SERVES_BATCHES, defects=defects)
+def test_a_batch_must_be_charged_to_the_budget(expect, defects, verdict):
+    report = simulated_report(complete_plan(expect, 12, target=LEGACY), habits=SERVES_BATCHES, defects=defects)
     assert report.verdict == verdict_of(report, "limit.budget") == verdict
     assert all("batch" in check.likely for check in report.checks if check.verdict == "fail")
+
+
+@pytest.mark.parametrize(("defects", "passes"), [([], True), (["batch-not-charged"], False)])
+def test_a_possible_edge_of_the_window_does_not_excuse_a_free_batch(defects, passes):
+    plan = complete_plan({"budget": BUDGET | {"algorithm": "fixed-window"}}, 12, target=LEGACY)
+    assert (simulated_report(plan, habits=SERVES_BATCHES, defects=defects).verdict == "pass") == passes
 
 
 @pytest.mark.parametrize("keys", [*({"algorithm": name} for name in ALGORITHMS), {"queue": 3}], ids=str)

@@ -114,6 +114,8 @@ def _check_amount(readings: Readings, breach: Breach | None, fault: _Fault | Non
         return claim.undecided("more than the budget was used before a refusal, unless a window ended meanwhile")
     if view.plan.run.is_complete and not _refused_every_shape(readings):
         return claim.undecided("a shape of the call in target.vary was not seen to be refused by the budget")
+    if view.plan.run.is_complete and not _charged_batches(readings):
+        return claim.undecided("a batch was served, and the budget was not seen to run out that much sooner")
     return claim.holds("requests were refused once it was used")
 
 
@@ -130,6 +132,18 @@ def _refused_every_shape(readings: Readings) -> bool:
     book = readings.book
     refused = {each.request.body for each in readings.refused}
     return all(each.body in refused for each in book.view.of(book.experiments[SHAPES]) if each.step.endswith(PROBE))
+
+
+def _charged_batches(readings: Readings) -> bool:
+    """A window's edge can explain a refusal that came late, so one must have come on time."""
+    book = readings.book
+    batched = (each for attempt in book.attempts() for each in attempt if each.step == RPC_BATCH_STEP)
+    served = {each.experiment for each in batched if each.outcome == ANSWERED}
+    return not served or any(
+        readings.most_used(readings.declared, each.request) - each.like.cost <= (1 + BUDGET_ERROR) * book.budget.amount
+        for each in readings.refused
+        if each.request.experiment in served and each.is_probe
+    )
 
 
 def _evidence(breach: Breach) -> list[Record]:

@@ -1,4 +1,4 @@
-"""Experiments on each budget: its amount, its window, a crowd, and other shapes of the call."""
+"""Experiments on each budget: its amount, its window, a crowd, batches and other shapes of the call."""
 
 import math
 from collections.abc import Callable, Generator, Iterator
@@ -7,19 +7,19 @@ from dataclasses import replace
 from functools import partial
 
 from injflood.controls.budget import keys
-from injflood.controls.budget.keys import AMOUNT, CHECK, CROWD, CROWD_CHECK, POLL, SHAPES, WINDOW
+from injflood.controls.budget.keys import AMOUNT, BATCH, CHECK, CROWD, CROWD_CHECK, POLL, SHAPES, WINDOW
 from injflood.controls.budget.spender import MOST_IDENTITIES, SAMPLE_SHARE, NoRoomError, Spender
 from injflood.plan import Budget, Plan, Target, format_duration
-from injflood.schedule.bodies import listed_shapes
+from injflood.schedule.bodies import listed_shapes, may_take_batches
 from injflood.schedule.draft import Draft, Steps, needs_meter, unless
 from injflood.schedule.pace import Pace
-from injflood.schedule.steps import Step, Wait
+from injflood.schedule.steps import Send, Step, Wait
 from injflood.schedule.writer import Counter, TooLongError, Writer
 
 Script = Callable[[Spender], Iterator[Step]]
 
 _LARGEST_CROWD = 30
-_BATCH_SHARE = 0.04
+_BATCH_SHARE, _LONE_BATCH_SHARE = 0.04, 0.2
 _ROOM_TO_MEASURE = 15
 _EARLY, _LATE = 0.93, 1.015
 """Shares of the window at which a budget must still be spent, and at which it must have come back."""
@@ -58,6 +58,9 @@ def _drafts_for(plan: Plan, target: Target, budget: Budget, number: int) -> Iter
     yield draft(WINDOW, _window_scripts(plan, budget), claims["per"], claims["algorithm"])
     if listed_shapes(target):
         yield draft(SHAPES, [_shapes], CHECK)
+    lacks_batch = may_take_batches(target) and not amount.needs and not _has_batch(plan, target, budget)
+    if plan.run.is_complete and lacks_batch and not (batch := draft(BATCH, [_batch], CHECK)).needs:
+        yield batch
 
 
 def _write(budget: Budget, script: Script, write: Writer) -> Iterator[Step]:
@@ -67,12 +70,20 @@ def _write(budget: Budget, script: Script, write: Writer) -> Iterator[Step]:
         write.opened_at = write.now
 
 
+def _on_paper(plan: Plan, target: Target, budget: Budget, script: Script) -> list[Step]:
+    write = Writer(plan, target, tuple(identity.name for identity in plan.identities[:MOST_IDENTITIES]), Counter())
+    return write.write_out(_write(budget, script, write))
+
+
+def _has_batch(plan: Plan, target: Target, budget: Budget) -> bool:
+    """Whether measuring the amount leaves room to try a batch on the way."""
+    return any(isinstance(step, Send) and step.is_rpc_batch for step in _on_paper(plan, target, budget, _amount))
+
+
 def _first_that_fits(plan: Plan, target: Target, budget: Budget, scripts: list[Script]) -> Steps | None:
-    names = tuple(identity.name for identity in plan.identities[:MOST_IDENTITIES])
     for script in scripts:
-        write = Writer(plan, target, names, Counter())
         try:
-            write.write_out(_write(budget, script, write))
+            _on_paper(plan, target, budget, script)
         except (NoRoomError, TooLongError):
             continue
         return partial(_write, budget, script)
@@ -108,9 +119,9 @@ def _amount(spender: Spender) -> Iterator[Step]:
             yield from spender.spend("more", SAMPLE_SHARE / 2, neighbour)
         if neighbour and budget.scope == "identity":
             spender.begin("first")
-        yield from spender.batch(_BATCH_SHARE)
+        yield from spender.spare_batch(_BATCH_SHARE)
         yield from spender.measure()
-        yield from spender.batch(_BATCH_SHARE, rejections=2)
+        yield from spender.spare_batch(_BATCH_SHARE, is_spent=True)
     if neighbour and budget.scope == "identity" and budget.algorithm in _POLLS:
         # One budget for all could have had a window's edge after the neighbour's turn, but not two edges.
         yield from spender.admitted_probes(2, neighbour)
@@ -139,6 +150,20 @@ def _shapes(spender: Spender) -> Iterator[Step]:
         for shape in shapes[:-1]:
             spender.prompt = replace(usual, shape=shape)
             yield from spender.until_refused()
+
+
+def _batch(spender: Spender) -> Iterator[Step]:
+    """A batch spends a part of the budget, which must then run out that much sooner."""
+    with _within(spender, _time_to_fill(spender.budget)):
+        spender.begin("first")
+        yield from spender.sample()
+        yield from spender.make_room(2, _LONE_BATCH_SHARE)
+        yield from spender.write.if_decided(spender.batch(_LONE_BATCH_SHARE), _run_out(spender))
+
+
+def _run_out(spender: Spender) -> Iterator[Step]:
+    yield from spender.use_up(probes=1)
+    yield from spender.overrun()
 
 
 def _crowd(spender: Spender) -> Iterator[Step]:

@@ -9,7 +9,8 @@ from injflood.plan.claims import MOST_BUDGETS
 
 NAME = "budget"
 CHECK, CROWD_CHECK = "limit.budget", "limit.budget-crowd"
-AMOUNT, WINDOW, CROWD, SHAPES = EXPERIMENTS = "budget", "budget-window", "budget-crowd", "budget-shapes"
+EXPERIMENTS = "budget", "budget-window", "budget-crowd", "budget-shapes", "budget-batch"
+AMOUNT, WINDOW, CROWD, SHAPES, BATCH = EXPERIMENTS
 PROBE, TOGETHER, AFTERWARDS = "probe", "together", "afterwards"
 POLL = "edge_probe"
 """A step's label ends in one of these if the checks treat it specially."""

@@ -13,7 +13,7 @@ from injflood.history.marks import RPC_BATCH_STEP
 from injflood.plan import Budget
 from injflood.schedule.bodies import may_take_batches
 from injflood.schedule.pace import TOGETHER
-from injflood.schedule.steps import Step, Wait
+from injflood.schedule.steps import Send, Step, Wait
 from injflood.schedule.writer import Writer
 
 SAMPLE_SHARE = 0.25
@@ -28,6 +28,7 @@ _AMPLE = 12
 """With room for this many requests, some can be spent on what is only a help."""
 _MOST_PIECES = 14
 _PROBES = 10
+_LARGEST_BATCH = 50
 
 
 class NoRoomError(Exception):
@@ -159,15 +160,20 @@ class Spender:
         write.rejections += len(moments) - 1
         yield from write.alternatives(steps)
 
-    def batch(self, cost: float, rejections: int = 0) -> Iterator[Step]:
-        """Two calls in a JSON-RPC batch, where there is room to spare."""
+    def spare_batch(self, cost: float, is_spent: bool = False) -> Iterator[Step]:
+        """Only where there is room to spare."""
         write = self.write
         if may_take_batches(write.target) and self.room(cost) >= _AMPLE and write.spare_rejections >= _AMPLE:
-            price = Price(self.budget, self.prompt, min(cost, self.largest) * self.budget.amount)
-            options: dict[str, Any] = {"pace": TOGETHER, "is_rpc_batch": True, "identities": self.identities[:1]}
-            yield write.send(
-                RPC_BATCH_STEP, 2, rejections=rejections, tokens=self._tokens(cost), sizer=price, **options
-            )
+            yield self.batch(cost, is_spent)
+
+    def batch(self, cost: float, is_spent: bool = False) -> Send:
+        """A JSON-RPC batch of two calls of that cost, or of more calls if a prompt cannot cost so much."""
+        cap, each = self.write.plan.expect.concurrency, min(cost, self.largest)
+        most = 2 if is_spent else min(_LARGEST_BATCH, self.room(each) // 4, cap.requests if cap else _LARGEST_BATCH)
+        count = max(2, min(most, int(2 * cost / each)))
+        options: dict[str, Any] = {"pace": TOGETHER, "is_rpc_batch": True, "identities": self.identities[:1]}
+        options |= {"sizer": Price(self.budget, self.prompt, each * self.budget.amount), "tokens": self._tokens(each)}
+        return self.write.send(RPC_BATCH_STEP, count, rejections=count * is_spent, **options)
 
     def together(self, stage: str, count: int, cost: float, **options: Any) -> Step:
         """Requests of one size, whatever is left of the budget."""
