@@ -108,7 +108,8 @@ def _crowd(write: Writer) -> Iterator[Step]:
     size = _cap(write.plan).requests
     crew = _crew(write, size + 1)
     yield from _close_breakers(write, crew, size + _OVER_THE_CAP)
-    over = int(max(1, min(_OVER_THE_CAP, write.room(crew) - size, write.spare_rejections)))
+    # One slot of each limit stays free, so that no limit can explain a refusal.
+    over = int(max(1, min(_OVER_THE_CAP, write.room(crew) - size - 1, write.spare_rejections)))
     hold, replicas = 2 * write.plan.run.hold, tuple(range(len(write.target.urls)))
     yield write.send(
         _CROWD, size + over, identities=crew, pace=TOGETHER, provider_hold=hold, replicas=replicas, rejections=over

@@ -12,7 +12,7 @@ MOST_REQUESTS = 3000
 ONCE_WRONG = [99, 117, 485, 769, 878, 1239, 2179, 2636, 2683, 2694, 2811, 3011, 3204, 3283, 3660, 3999]
 ONCE_WRONG += [10155, 10168, 10288, 10317, 20140, 20146, 20236, 20672, 21030, 21463, 30191, 30278, 30805]
 ONCE_WRONG += [20127, 40228, 40643, 40756, 70102, 100107, 100247, 100686, 101103]
-ONCE_WRONG += [200151, 200398, 200814, 200878, 300390, 300588, 301282, 301433, 301468, 300839, 100261]
+ONCE_WRONG += [200151, 200398, 200814, 200878, 300390, 300588, 301282, 301433, 301468, 300839, 100261, 400177]
 
 
 def outcomes_of(seeds):
@@ -25,7 +25,7 @@ def test_seeds_that_once_got_a_wrong_verdict_do_not():
 
 
 def test_sound_gateways_that_were_once_left_without_a_verdict_pass():
-    assert [each.grade for each in outcomes_of([200144, 200253, 200363])] == 3 * [Grade.RIGHT]
+    assert [each.grade for each in outcomes_of([200144, 200253, 200363, 400272])] == 4 * [Grade.RIGHT]
 
 
 @pytest.mark.parametrize("seeds", [range(20), range(20, 40)], ids=str)

@@ -174,7 +174,9 @@ class _OneLimit:
         yield self._faulty("limit-per-connection", "limit.shared", "limit.survives-reconnect")
         if limit.quota_headers:
             # Headers give whole seconds, and a target may round them down.
-            hidden = Hidden.SAME_BEHAVIOUR if longest_refusal(limit) <= _SHORTEST_HALVED else None
+            is_debt_free = limit.behaviour == "token-bucket" and not subject.build.habits.allows_debt
+            longest = limit.per / limit.requests if is_debt_free else longest_refusal(limit)
+            hidden = Hidden.SAME_BEHAVIOUR if longest <= _SHORTEST_HALVED else None
             yield self._faulty(
                 "remaining-one-too-high", "limit.remaining", hidden=Hidden.SAME_BEHAVIOUR if limit.overshoot else None
             )

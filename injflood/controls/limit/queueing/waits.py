@@ -5,7 +5,7 @@ still have been full, and an admission from that instant on. How much before is 
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import replace
@@ -113,7 +113,7 @@ class Waits:
         return record.outcome in OPEN_ENDED and any(record.sent < hook.end and hook.start < until for hook in hooks)
 
     def _given_up(self) -> dict[int, float]:
-        """Requests that were still waiting when we gave up. A lost one is overtaken, and seldom has company."""
+        """Requests that were still waiting when we gave up. A lost one is overtaken, or alone in its experiment."""
         view, records = self._view, self.decisions.records
         candidates = {
             index: record
@@ -137,7 +137,8 @@ class Waits:
                 record.sent < sent and at < record.done for sent, at in served[record.experiment, record.identity]
             )
         }
-        return kept if len(kept) > 1 else {}
+        company = Counter(records[index].experiment for index in kept)
+        return {index: done for index, done in kept.items() if company[records[index].experiment] > 1}
 
     def _share_out(self, decisions: Decisions, calls: list[Op], waits: dict[int, Op]) -> dict[int, list[Op]]:
         """A request took its slot at the end of its wait only in the last queue that held it."""
