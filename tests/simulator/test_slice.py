@@ -25,7 +25,7 @@ def test_seeds_that_once_got_a_wrong_verdict_do_not():
 
 
 def test_sound_gateways_that_were_once_left_without_a_verdict_pass():
-    assert [each.grade for each in outcomes_of([200144, 200253, 200363, 400272])] == 4 * [Grade.RIGHT]
+    assert [each.grade for each in outcomes_of([200144, 200253, 200363, 400272, 400654])] == 5 * [Grade.RIGHT]
 
 
 @pytest.mark.parametrize("seeds", [range(20), range(20, 40)], ids=str)

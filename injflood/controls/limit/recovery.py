@@ -16,6 +16,7 @@ _EARLY, _LATE = 0.95, 1.05
 _POLLS, _FEWEST_POLLS = 20, 14
 """To a window. Any fewer could not place its edge well enough to show an error of 10%."""
 _FEW_REJECTIONS = 8
+_MOST_REFILLS = 12
 _SHORT = 2.0
 
 
@@ -145,7 +146,8 @@ def _polled_window(probe: Prober) -> Iterator[Step]:
 def _sampled_window(probe: Prober) -> Iterator[Step]:
     """Find the edges with few rejections: spread a window's requests evenly, then count how many it forgot."""
     size, per = probe.limit.capacity, probe.limit.per
-    if probe.write.attempt and probe.spare > 3:  # A listing in the middle of one quick fill shows if it takes a slot.
+    # A listing in the middle of one quick fill shows if it takes a slot.
+    if probe.write.attempt and (probe.spare > 3 or probe.lasting_room > 4 * size):
         yield from probe.fill(FILL, size // 2)
         yield from probe.list_tools()
         yield from probe.fill(FILL, probe.sure - size // 2)
@@ -248,8 +250,20 @@ def _bucket(probe: Prober) -> Iterator[Step]:
             yield from probe.press(LATE)
     if is_slow and not write.attempt:
         yield from probe.crowd_the_next_token()
+    if limit.overshoot and write.attempt:
+        yield from _outlast_the_overshoot(probe, rate)
     if size / rate < _SHORT and probe.spare > 30 * rate * _SHORT / size + 3 * rate and not limit.rejections_charged:
         yield from _sustain(probe, rate)
+
+
+def _outlast_the_overshoot(probe: Prober, rate: float) -> Iterator[Step]:
+    """An overshoot hides that many tokens, so go on until a rate that is 10% off would be further out."""
+    tokens = max(1, probe.limit.capacity * 2 // 3)
+    for _ in range(min(_MOST_REFILLS, math.ceil(12 * (probe.limit.overshoot + 2) / tokens))):
+        if probe.spare < 2 or probe.write.room(probe.crew, lasting=probe.limit.per / 2) < tokens + 2:
+            return
+        yield Wait(tokens / rate)
+        yield from probe.press(LATE, tokens, tokens + 1)
 
 
 def _bucket_without_rejections(probe: Prober, rate: float) -> Iterator[Step]:
