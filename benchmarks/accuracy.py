@@ -26,7 +26,11 @@ from benchmarks.defects import DEFECTS, TARGETS, plan_text
 
 _SOUND = {
     "sliding-log, 20 a minute": ("thorough", "expect.limit.requests=20"),
-    "fixed-window, 20 an hour": ("thorough", "expect.limit={algorithm='fixed-window', requests=20, per='1h'}"),
+    "fixed-window, 20 an hour": (
+        "thorough",
+        "expect.limit={algorithm='fixed-window', requests=20, per='1h'}",
+        "expect.replay.ttl=2h",  # A stored rejection shows only if it outlasts the window.
+    ),
     "sliding-counter, 20 a minute": ("thorough", "expect.limit={algorithm='sliding-counter', requests=20, per='1m'}"),
     "token-bucket, 20 an hour": ("thorough", "expect.limit={algorithm='token-bucket', requests=20, per='1h'}"),
     "cap and budget": ("spend",),

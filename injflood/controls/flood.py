@@ -89,13 +89,16 @@ def _flood(write: Writer) -> Iterator[Step]:
     filling = distinct
     if write.plan.expect.limit:
         filling = int(min(distinct, write.full - 1, write.limit.capacity - 1 + write.spare_rejections))
+    more = 0
     if write.plan.expect.limit:
         write.aim_at(write.limit)
+        if write.attempt and copies and write.limit.may_follow_clock:
+            more = max(0, write.full + 1 - copies)  # With fewer, a window's edge could have made room for them all.
     yield write.send("first", body="duplicate", must_be_answered=True)
     for label, count, body in (
         ("duplicates", copies - late, "duplicate"),
         ("fill", filling, ""),
-        ("late-duplicates", late, "duplicate"),
+        ("late-duplicates", late + more, "duplicate"),
         ("overflow", distinct - filling, ""),
     ):
         options: dict[str, Any] = {}

@@ -150,12 +150,14 @@ class Writer:
         rejections: int = 0,
         tokens: int = 0,
         in_turn: bool = True,
+        spare_slots: int = 0,
         **options: Any,
     ) -> Send:
         """Distinct requests, or copies of the request that `body` names.
 
         On a sound target `usual` of them are sent and up to `rejections` refused. `tokens` is the padding in each.
         Several identities go on `in_turn` from the last step's, so that each spends the same.
+        `spare_slots` are kept free for what only a broken target would admit.
         """
         is_stored = body in self._bodies and bool(self.plan.expect.replay)
         if body and body not in self._bodies:
@@ -180,7 +182,7 @@ class Writer:
             decided = int(not is_stored or not send.pace)
         elif rejections and send.pace and self.room(crew, tokens) > sent:
             decided += 1  # One slot of the other quotas stays free, so that they cannot explain these rejections.
-        self._account(send, sent, decided, tokens)
+        self._account(send, sent, decided + spare_slots, tokens)
         self.rejections += rejections
         return send
 

@@ -108,3 +108,18 @@ def test_a_window_that_starts_with_a_request_is_timed_despite_charges_and_oversh
     plans = (complete_plan({"limit": limit | each}, 1, hooks=hooks) for each in ({}, {"per": per}))
     habits = Habits(aligns_to_clock=False, overshoot_used=0.8)
     assert simulated_report(*plans, jitter=0.002, habits=habits).verdict == verdict
+
+
+@pytest.mark.parametrize("identities", [1, 2, 3, 12])
+@pytest.mark.parametrize("requests", [2, 3, 5])
+@pytest.mark.parametrize(("defects", "expected"), [([], ("pass", None)), (["stampede"], ("fail", "replay.stampede"))])
+def test_a_small_limit_does_not_hide_a_stampede(identities, requests, defects, expected):
+    plan = complete_plan({"limit": {"requests": requests, "per": "1m"}, "replay": {"ttl": "10m"}}, identities)
+    assert outcome(simulated_report(plan, defects=defects)) == expected
+
+
+@pytest.mark.parametrize("defects", [[], ["replay-spends-slot"], ["limiter-before-replay"]], ids=str)
+def test_a_flood_with_fewer_duplicates_than_a_fixed_window_holds_gets_a_verdict(defects):
+    limit = {"algorithm": "fixed-window", "requests": 20, "per": "1h"}
+    plan = complete_plan({"limit": limit, "replay": {"ttl": "2h"}}, 24, flood={"total": 40, "duplicates": 16})
+    assert simulated_report(plan, defects=defects).verdict == ("fail" if defects else "pass")

@@ -111,7 +111,9 @@ def _different_request(write: Writer) -> Iterator[Step]:
 def _stampede(write: Writer) -> Iterator[Step]:
     cap = write.plan.expect.concurrency
     count = min(_HERD, max(2, cap.requests)) if cap else _HERD
-    yield write.send("together", count, body="herd", pace=TOGETHER, provider_hold=2 * write.plan.run.hold)
+    yield write.send(
+        "together", count, body="herd", pace=TOGETHER, provider_hold=2 * write.plan.run.hold, spare_slots=1
+    )
 
 
 def _provider_error(write: Writer) -> Iterator[Step]:

@@ -160,6 +160,9 @@ class StoreChecks:
             return claim.undecided(f"{len(herd)} duplicates caused {len(calls)} provider calls, one after another")
         if len(waiting) < 2:
             return claim.undecided("the duplicates did not overlap at the provider", "raise run.hold")
+        limited = [r for r in waiting if view.is_refused(r) and self._causes.chance(LIMIT, r) == Chance.REAL]
+        if len(waiting) - len(limited) < 2:
+            return claim.undecided("the limit may have kept the duplicates from the provider", evidence=herd)
         return claim.holds(f"{len(herd)} duplicates caused {plural(len(calls), 'provider call')}")
 
     def _errors(self, claim: Claim) -> Finding:
