@@ -66,11 +66,11 @@ class FailureEvidence(BreakerEvidence):
         return other.may_be_open(record, other.owner(record)) and not self._followed_a_call(record, other)
 
     def _followed_a_call(self, refusal: Record, other: BreakerEvidence) -> bool:
-        """Whether a request has reached the provider since the last rejection, and so got past the other breaker."""
+        """Whether the provider has answered a request since the last rejection, which closed the other breaker."""
         counted = other.counted_before(refusal)
         since = max((each.done for each in counted), default=-math.inf)
         own = (call for call in self.view.paid_calls if other.owner(call) == other.owner(refusal))
-        return any(since < call.sent and call.done <= refusal.sent for call in own)
+        return any(since < call.sent and call.done <= refusal.sent and call.outcome == ANSWERED for call in own)
 
     @cached_property
     def _other(self) -> BreakerEvidence | None:

@@ -1,7 +1,7 @@
 """Judge each budget, say what is wrong with one that fails, and measure its figures."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -30,6 +30,10 @@ from injflood.plan import Budget, format_duration
 
 _STEP = 0.012
 """Experiments pass a budget's threshold in steps of about this share."""
+_WAYS_IN: dict[str, Callable[[Record], bool]] = {
+    "a batch": lambda request: request.step == RPC_BATCH_STEP,
+    "another replica": lambda request: request.replica > 0,
+}
 
 
 @dataclass(frozen=True)
@@ -114,8 +118,9 @@ def _check_amount(readings: Readings, breach: Breach | None, fault: _Fault | Non
         return claim.undecided("more than the budget was used before a refusal, unless a window ended meanwhile")
     if view.plan.run.is_complete and not _refused_every_shape(readings):
         return claim.undecided("a shape of the call in target.vary was not seen to be refused by the budget")
-    if view.plan.run.is_complete and not _charged_batches(readings):
-        return claim.undecided("a batch was served, and the budget was not seen to run out that much sooner")
+    for way_in, is_of in _WAYS_IN.items() if view.plan.run.is_complete else ():
+        if not _was_charged(readings, is_of):
+            return claim.undecided(f"{way_in} served requests, and the budget was not seen to run out that much sooner")
     return claim.holds("requests were refused once it was used")
 
 
@@ -134,11 +139,11 @@ def _refused_every_shape(readings: Readings) -> bool:
     return all(each.body in refused for each in book.view.of(book.experiments[SHAPES]) if each.step.endswith(PROBE))
 
 
-def _charged_batches(readings: Readings) -> bool:
+def _was_charged(readings: Readings, is_of: Callable[[Record], bool]) -> bool:
     """A window's edge can explain a refusal that came late, so one must have come on time."""
     book = readings.book
-    batched = (each for attempt in book.attempts() for each in attempt if each.step == RPC_BATCH_STEP)
-    served = {each.experiment for each in batched if each.outcome == ANSWERED}
+    requests = (each for attempt in book.attempts() for each in attempt if is_of(each))
+    served = {each.experiment for each in requests if each.outcome == ANSWERED}
     return not served or any(
         readings.most_used(readings.declared, each.request) - each.like.cost <= (1 + BUDGET_ERROR) * book.budget.amount
         for each in readings.refused
