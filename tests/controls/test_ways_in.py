@@ -71,3 +71,9 @@ def test_each_listed_shape_must_take_a_slot(keys):
     assert (sound.verdict, verdict_of(sound, "limit.shapes")) == ("pass", "pass")
     if "queue" not in keys:
         assert outcome(simulated_report(plan, defects=["shape-takes-no-slot"])) == ("fail", "limit.shapes")
+
+
+def test_a_quick_run_with_no_room_to_measure_a_budget_still_uses_it_up():
+    expect = {"budget": BUDGET, "limit": {"requests": 4, "per": "1h"}}
+    schedule = build_schedule(complete_plan(expect, 1, target=LEGACY, run={}))
+    assert [each.name for each in schedule.experiments if each.name in ("budget", "budget-batch")] == ["budget"]

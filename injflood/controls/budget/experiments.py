@@ -58,8 +58,8 @@ def _drafts_for(plan: Plan, target: Target, budget: Budget, number: int) -> Iter
     yield draft(WINDOW, _window_scripts(plan, budget), claims["per"], claims["algorithm"])
     if listed_shapes(target):
         yield draft(SHAPES, [_shapes], CHECK)
-    lacks_batch = may_take_batches(target) and not amount.needs and not _has_batch(plan, target, budget)
-    if plan.run.is_complete and lacks_batch and not (batch := draft(BATCH, [_batch], CHECK)).needs:
+    wants_batch = plan.run.is_complete and may_take_batches(target) and not amount.needs
+    if wants_batch and not _has_batch(plan, target, budget) and not (batch := draft(BATCH, [_batch], CHECK)).needs:
         yield batch
 
 
