@@ -63,9 +63,9 @@ class FailureEvidence(BreakerEvidence):
         other = self._other
         if not (other and self.view.is_refused(record) and other.fits_form(record)):
             return False
-        return other.may_be_open(record, other.owner(record)) and not self._followed_a_call(record, other)
+        return other.may_be_open(record, other.owner(record)) and not self._followed_an_answer(record, other)
 
-    def _followed_a_call(self, refusal: Record, other: BreakerEvidence) -> bool:
+    def _followed_an_answer(self, refusal: Record, other: BreakerEvidence) -> bool:
         """Whether the provider has answered a request since the last rejection, which closed the other breaker."""
         counted = other.counted_before(refusal)
         since = max((each.done for each in counted), default=-math.inf)

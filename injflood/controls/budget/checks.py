@@ -105,7 +105,7 @@ def _check_amount(readings: Readings, breach: Breach | None, fault: _Fault | Non
         # A refusal that no other budget explains either may be the fault of another control.
         return claim.fails(observed, fault.likely, _evidence(breach), 1 if breach.side > 0 or fault.real else 3)
     credible = readings.credible(declared)
-    used = [readings.most_used(declared, each.request) - each.like.cost for each in credible]
+    used = [_used_before(readings, each) for each in credible]
     if not used and not view.was_due(book.experiments[AMOUNT]):
         return claim.holds("nothing was admitted beyond it")
     if not used and readings.refused:
@@ -118,10 +118,14 @@ def _check_amount(readings: Readings, breach: Breach | None, fault: _Fault | Non
         return claim.undecided("more than the budget was used before a refusal, unless a window ended meanwhile")
     if view.plan.run.is_complete and not _refused_every_shape(readings):
         return claim.undecided("a shape of the call in target.vary was not seen to be refused by the budget")
-    for way_in, is_of in _WAYS_IN.items() if view.plan.run.is_complete else ():
-        if not _was_charged(readings, is_of):
+    for way_in, is_of in _WAYS_IN.items():
+        if view.plan.run.is_complete and not _was_charged(readings, is_of):
             return claim.undecided(f"{way_in} served requests, and the budget was not seen to run out that much sooner")
     return claim.holds("requests were refused once it was used")
+
+
+def _used_before(readings: Readings, refused: Refused) -> float:
+    return readings.most_used(readings.declared, refused.request) - refused.like.cost
 
 
 def _may_be_a_reserve(book: Book, breach: Breach) -> bool:
@@ -145,7 +149,7 @@ def _was_charged(readings: Readings, is_of: Callable[[Record], bool]) -> bool:
     requests = (each for attempt in book.attempts() for each in attempt if is_of(each))
     served = {each.experiment for each in requests if each.outcome == ANSWERED}
     return not served or any(
-        readings.most_used(readings.declared, each.request) - each.like.cost <= (1 + BUDGET_ERROR) * book.budget.amount
+        _used_before(readings, each) <= (1 + BUDGET_ERROR) * book.budget.amount
         for each in readings.refused
         if each.request.experiment in served and each.is_probe
     )
